@@ -1,0 +1,1 @@
+"""Number formats: what codes mean, and how scales are chosen."""

@@ -1,0 +1,121 @@
+"""The values that a group of weights may take: choosing them, and rounding to them."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from viva_jax.formats.catalog import E4M3, Format
+from viva_jax.formats.elements import Minifloat, power_of_two
+
+
+class Grid(NamedTuple):
+    """Scales and zero points, each of which broadcasts against the weights it serves.
+
+    Attributes:
+        scales: Any float type; they may be negative. NaN marks a group that was not finite.
+        zeros: uint8 codes that stand for 0, or None for the format's own.
+        channel_scales: A second, float32 factor, or None.
+    """
+
+    scales: jax.Array
+    zeros: jax.Array | None = None
+    channel_scales: jax.Array | None = None
+
+    @property
+    def step(self) -> jax.Array:
+        """What an element's value is multiplied by, as float32."""
+        scales = self.scales.astype(jnp.float32)
+        return scales if self.channel_scales is None else scales * self.channel_scales
+
+
+def encode(format: Format, weights: jax.Array, grid: Grid) -> jax.Array:
+    """Rounds float32 weights to the nearest point of the grid, as uint8 codes."""
+    values = _divide(weights, grid.step)
+    if grid.zeros is None:
+        return format.element.encode(values)
+    return jnp.clip(jnp.round(values) + grid.zeros, 0, 2**format.bits - 1).astype(jnp.uint8)
+
+
+def decode(format: Format, codes: jax.Array, grid: Grid) -> jax.Array:
+    """Returns the float32 weights that the codes stand for."""
+    if grid.zeros is None:
+        return format.element.decode(codes) * grid.step
+    return (codes.astype(jnp.float32) - grid.zeros.astype(jnp.float32)) * grid.step
+
+
+def tensor_scale(format: Format, matrix: jax.Array) -> jax.Array | None:
+    """Returns the second factor `[..., 1, 1]` of a two-level format, for `[..., in, out]`."""
+    if not format.two_level:
+        return None
+    largest = _largest(jnp.abs(matrix.astype(jnp.float32)), axis=(-2, -1))
+    return largest / (E4M3.largest * format.element.largest)
+
+
+def fit_grid(
+    format: Format,
+    groups: jax.Array,
+    *,
+    dtype: DTypeLike,
+    symmetric: bool = True,
+    channel_scales: jax.Array | None = None,
+    stretch: float | jax.Array = 1.0,
+) -> Grid:
+    """Fits a grid `[..., 1, out]` to the extremes of float32 `groups [..., size, out]`.
+
+    Args:
+        format: The format to round to.
+        groups: The weights; those along the second last axis share a scale.
+        dtype: The weight's own dtype, which some formats keep their scales in.
+        symmetric: False adds zero points.
+        channel_scales: From `tensor_scale`, for a two-level format.
+        stretch: Multiplies the range that the grid covers; under 1 it clips the extremes.
+    """
+    scale_dtype = jnp.dtype(format.scale_dtype or dtype)
+    if not symmetric:
+        top = 2**format.bits - 1
+        above, below = _largest(groups, -2) * stretch, _largest(-groups, -2) * stretch
+        scales = _round_scales(above / top + below / top, scale_dtype)
+        zeros = jnp.clip(jnp.round(_divide(below, scales.astype(jnp.float32))), 0, top)
+        return Grid(scales, zeros.astype(jnp.uint8))
+    largest = _largest(jnp.abs(groups), -2) * stretch
+    if scale_dtype == jnp.float8_e8m0fnu:
+        return Grid(_shared_exponent(format, largest))
+    scales = largest / format.element.largest
+    if channel_scales is not None:
+        scales = _divide(scales, channel_scales)
+    return Grid(_round_scales(scales, scale_dtype), None, channel_scales)
+
+
+def _largest(values: jax.Array, axis: int | tuple[int, ...]) -> jax.Array:
+    """The maximum, at least 0, and NaN if any value is not finite."""
+    values = jnp.where(jnp.isfinite(values), values, jnp.inf)
+    largest = jnp.max(values, axis, keepdims=True, initial=0)
+    return jnp.where(jnp.isfinite(largest), largest, jnp.nan)
+
+
+def _divide(values: jax.Array, by: jax.Array) -> jax.Array:
+    """`values / by`, and 0 where `by` is 0 or NaN."""
+    usable = jnp.abs(by) > 0
+    return jnp.where(usable, values / jnp.where(usable, by, 1), 0)
+
+
+def _round_scales(scales: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    if dtype == jnp.float8_e4m3fn:  # a plain cast would overflow to NaN, or lose a tiny group
+        size = jnp.clip(jnp.abs(scales), float(jnp.finfo(dtype).smallest_subnormal), E4M3.largest)
+        return lax.bitcast_convert_type(E4M3.encode(jnp.copysign(size, scales)), dtype)
+    if dtype == jnp.float32:
+        return scales
+    # XLA may skip a cast down and up again, and the codes would then fit an unrounded scale.
+    return lax.optimization_barrier(scales.astype(dtype))
+
+
+def _shared_exponent(format: Format, largest: jax.Array) -> jax.Array:
+    """The OCP microscaling rule: the element's top binade holds the group's largest value."""
+    assert isinstance(format.element, Minifloat)
+    top = int(format.element.largest).bit_length() - 1
+    exponent = (lax.bitcast_convert_type(jnp.abs(largest), jnp.int32) >> 23) - 127 - top
+    scales = power_of_two(jnp.maximum(exponent, -126))  # 2 ** -127 would be flushed to zero
+    return jnp.where(jnp.isnan(largest), jnp.nan, scales).astype(jnp.float8_e8m0fnu)

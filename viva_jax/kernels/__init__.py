@@ -1,0 +1,1 @@
+"""GPU kernels, their tuning, and the instructions that they are made of."""

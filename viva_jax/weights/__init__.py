@@ -1,0 +1,1 @@
+"""Compressed weights: their type, their layout, and the functions that make them."""

@@ -1,0 +1,36 @@
+"""Checks on the arrays that users hand in as weights."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from viva_jax.weights.weight import FLOAT_DTYPES
+
+
+def as_float_array(value: Any, name: str) -> jax.Array:
+    """Returns `value` as a JAX array of a supported float type, or raises a `TypeError`."""
+    if not isinstance(value, jax.Array | np.ndarray | np.generic) and not hasattr(value, "dtype"):
+        raise TypeError(f"{name} must be an array, not {type(value).__name__}")
+    dtype = jax.dtypes.canonicalize_dtype(value.dtype)
+    if dtype.name not in FLOAT_DTYPES:
+        raise TypeError(f"{name} has dtype {value.dtype}; cast it to {', '.join(FLOAT_DTYPES)}")
+    return jnp.asarray(value)
+
+
+def require_finite(array: jax.Array, name: str) -> None:
+    """Raises a `ValueError` for a NaN or an infinity, unless the values are being traced."""
+    if isinstance(array, jax.core.Tracer):
+        return
+    finite = _all_finite(array)
+    if not isinstance(finite, jax.core.Tracer) and not finite:
+        first = tuple(int(i) for i in jnp.argwhere(~jnp.isfinite(array), size=1)[0])
+        raise ValueError(
+            f"{name} holds {array[first]} at index {first}; only finite weights can be compressed"
+        )
+
+
+@jax.jit
+def _all_finite(array: jax.Array) -> jax.Array:
+    return jnp.isfinite(array).all()

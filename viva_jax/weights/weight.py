@@ -1,0 +1,169 @@
+"""The type of a compressed weight."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+
+from viva_jax.formats.catalog import FORMATS
+from viva_jax.formats.elements import Codebook
+from viva_jax.weights.axes import Axes, resolve
+from viva_jax.weights.layout import BLOCK, TILE, Layout
+
+FLOAT_DTYPES = ("float32", "bfloat16", "float16")
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoding:
+    """How one matrix is encoded.
+
+    Attributes:
+        dtype: The name of the original dtype.
+        format: A name from `FORMATS`, or None for values kept in `dtype`.
+        sparsity: "2:4" or None.
+        group_size: Inputs that share a scale; None for a whole output channel.
+        scale_dtype: The name of the scales' dtype, or None without a format.
+        input_format: What products quantize `x` to, or None.
+    """
+
+    dtype: str
+    format: str | None = None
+    sparsity: str | None = None
+    group_size: int | None = None
+    scale_dtype: str | None = None
+    input_format: str | None = None
+
+    @property
+    def eight_bit_mma(self) -> bool:
+        """Whether the codes and the quantized inputs go to the 8-bit tensor cores as they are."""
+        same = self.format is not None and self.format == self.input_format
+        return same and self.group_size is None
+
+    @property
+    def layout(self) -> Layout:
+        sparse = self.sparsity is not None
+        if self.format is None or self.eight_bit_mma:
+            bits = 8 if self.eight_bit_mma else 8 * jnp.dtype(self.dtype).itemsize
+            return Layout(bits, 32 // bits, sparse, interleaved=False)
+        element = FORMATS[self.format].element
+        return Layout(element.bits, 2, sparse, interleaved=not isinstance(element, Codebook))
+
+    @property
+    def in_multiple(self) -> int:
+        """The fewest inputs that hold whole blocks and whole groups."""
+        return math.lcm(BLOCK, self.group_size or 1)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class CompressedWeight:
+    """A quantized or pruned weight, or a stack of them; made by `quantize` and `prune`.
+
+    It is a pytree, so it passes through `jit`, and `scan` and `vmap` slice a stack of them.
+    Its leaves are private: `decompress` gives the values and `save` stores them.
+    """
+
+    # After its stack axes every leaf has an `in` axis and an `out` axis, either of which is 1
+    # where the leaf does not vary. `layout.py` gives the order within them, and `parts.py` the
+    # meaning. `out` is padded to whole tiles, and `in` to whole blocks.
+    _codes: jax.Array  # uint32 [blocks, tiles, words]
+    _metadata: jax.Array | None  # uint32 [blocks, tiles, 32]
+    _scales: jax.Array | None  # [groups, out]; one-byte floats are held as uint8
+    _zeros: jax.Array | None  # uint8 [groups, out]
+    _channel_scales: jax.Array | None  # float32 [1, out]
+    _permutation: jax.Array | None  # int32 [in, 1], not padded
+    _input_scales: jax.Array | None  # float32 [in, 1], not padded
+    _encoding: Encoding = dataclasses.field(metadata={"static": True})
+    _axes: Axes = dataclasses.field(metadata={"static": True})
+    # The true `in` and `out`, each only if it ends inside a block, group or tile. Otherwise it is
+    # read off the leaves, and so stays right for a shard.
+    _ragged: tuple[int | None, int | None] = dataclasses.field(metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the array that this stands for."""
+        return self._axes.shape(self._matrix_shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self._matrix_shape)
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        """The dtype of the original, which `decompress` returns by default."""
+        return jnp.dtype(self._encoding.dtype)
+
+    @property
+    def format(self) -> str | None:
+        """Such as "int4"; None if the weight is only pruned."""
+        return self._encoding.format
+
+    @property
+    def sparsity(self) -> str | None:
+        """Either "2:4" or None."""
+        return self._encoding.sparsity
+
+    @property
+    def group_size(self) -> int | None:
+        """Inputs that share a scale; None for a whole output channel."""
+        return self._encoding.group_size
+
+    @property
+    def symmetric(self) -> bool:
+        """False if groups have zero points."""
+        return self._zeros is None
+
+    @property
+    def input_format(self) -> str | None:
+        """What products quantize `x` to: "int8", "fp8" or None."""
+        return self._encoding.input_format
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that the device holds, with scales, metadata and padding."""
+        return sum(math.prod(a.shape) * a.dtype.itemsize for a in jax.tree.leaves(self))
+
+    @property
+    def _matrix_shape(self) -> tuple[int, ...]:
+        """`[*stack, in, out]`."""
+        if self._codes.ndim < 3:
+            raise ValueError("this compressed weight was sliced, but it is not a stack of weights")
+        *stack, blocks, tiles, _ = self._codes.shape
+        rows, columns = self._ragged
+        for name, size, count, unit, multiple in (
+            ("in", rows, blocks, BLOCK, self._encoding.in_multiple),
+            ("out", columns, tiles, TILE, TILE),
+        ):
+            if size is not None and -(-size // unit) != count:
+                raise ValueError(
+                    f"a weight whose `{name}` size is {size} cannot be split along it: "
+                    f"each shard must hold a multiple of {multiple}"
+                )
+        return (*stack, rows or blocks * BLOCK, columns or tiles * TILE)
+
+    @property
+    def _in_shape(self) -> tuple[int, ...]:
+        return resolve(self._axes.in_shape, self._matrix_shape[-2])
+
+    @property
+    def _out_shape(self) -> tuple[int, ...]:
+        return resolve(self._axes.out_shape, self._matrix_shape[-1])
+
+    def __repr__(self) -> str:
+        facts = ["+".join(filter(None, (self.format, self.sparsity)))]
+        if self.group_size:
+            facts.append(f"groups of {self.group_size}")
+        if not self.symmetric:
+            facts.append("zero points")
+        if self.input_format:
+            facts.append(f"{self.input_format} inputs")
+        try:
+            facts = [f"{self.dtype}{list(self.shape)}", *facts, f"{self.nbytes:,} bytes"]
+        except (AttributeError, TypeError, ValueError):  # JAX put placeholders in the leaves
+            facts = [str(self.dtype), *facts]
+        return f"CompressedWeight({', '.join(facts)})"
