@@ -1,0 +1,49 @@
+"""Fixtures and settings for the whole suite."""
+
+import os
+from pathlib import Path
+
+# Set before JAX starts a backend, so that several workers can share one GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import pytest
+
+SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") is None:
+        return
+    if jax.default_backend() != "gpu":
+        pytest.skip("needs an NVIDIA GPU")
+    if jax.__version_info__ < (0, 11, 2):
+        pytest.skip(f"the kernels need JAX 0.11.2 or newer, not {jax.__version__}")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """The folder of reference vectors, sample checkpoints and text, which lies beside the clone."""
+    if not SHARED_DATA.is_dir():
+        pytest.skip("needs the reference data in ../shared/data")
+    return SHARED_DATA
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """A folder that holds SmolLM2-135M, from the hub's cache or downloaded to it."""
+    import huggingface_hub
+
+    names = ["config.json", "generation_config.json", "tokenizer.json", "model.safetensors"]
+    cached = [huggingface_hub.try_to_load_from_cache(SMOLLM2, name) for name in names]
+    if all(isinstance(path, str) for path in cached):
+        return Path(cached[0]).parent
+    try:
+        # One request without retries, so that a machine with no network skips at once.
+        url = huggingface_hub.hf_hub_url(SMOLLM2, names[0])
+        huggingface_hub.get_hf_file_metadata(url, timeout=20)
+        paths = [huggingface_hub.hf_hub_download(SMOLLM2, name) for name in names]
+    except Exception as error:  # the hub client raises its HTTP library's own types too
+        pytest.skip(f"needs {SMOLLM2}, and the hub is out of reach ({type(error).__name__})")
+    return Path(paths[0]).parent

@@ -1,0 +1,75 @@
+"""The `viva-jax` command.
+
+Each command is a module of this package, named in `COMMANDS`, with two functions:
+
+    def add_arguments(parser: argparse.ArgumentParser) -> None
+    def run(args: argparse.Namespace) -> int | None     # the exit status; None is 0
+
+Only the chosen command's module is imported, and its docstring heads its help. It reports bad
+input by raising one of `USER_ERRORS`. Results go to stdout, and progress goes to stderr.
+"""
+
+import argparse
+import importlib
+import importlib.metadata
+import os
+import sys
+from collections.abc import Sequence
+
+COMMANDS = {
+    "compress": "compress a language model, and measure its size and quality",
+    "generate": "continue a prompt with a language model",
+    "inspect": "list the format, shape and size of each tensor in a checkpoint",
+    "plan": "estimate a model's memory and speed on a device",
+    "bench": "time a recipe beside XLA's bfloat16 product",
+    "doctor": "check the installation and the GPU",
+}
+USER_ERRORS = (ValueError, TypeError, OSError, ImportError, MemoryError)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command, and returns its exit status: 1 for bad input, 2 for bad usage."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        args = _parser(words[0] if words else None).parse_args(words)
+        status = args.run(args) or 0
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        print("viva-jax: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as under `| head`; Python would complain again when it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (*USER_ERRORS, RuntimeError) as error:
+        expected = isinstance(error, USER_ERRORS) or "RESOURCE_EXHAUSTED" in str(error)
+        if not expected or os.environ.get("VIVA_JAX_TRACEBACK"):
+            raise
+        print(f"viva-jax: error: {str(error) or type(error).__name__}", file=sys.stderr)
+        return 1
+
+
+def _parser(chosen: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="viva-jax",
+        description="Smaller weights and faster matrix products for JAX.",
+        epilog="Set VIVA_JAX_TRACEBACK=1 to see the traceback of an error.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=_version())
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, allow_abbrev=False)
+        if name == chosen:
+            module = importlib.import_module(f"viva_jax.cli.{name}")
+            command.description = module.__doc__
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser
+
+
+def _version() -> str:
+    try:
+        return f"viva-jax {importlib.metadata.version('viva-jax')}"
+    except importlib.metadata.PackageNotFoundError:
+        return "viva-jax (not installed; run from its source)"
