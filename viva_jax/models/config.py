@@ -1,0 +1,190 @@
+"""The shape of a Llama or Qwen2 decoder, and the names of its tensors."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from viva_jax.weights.weight import FLOAT_DTYPES
+
+ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM"}
+ROPE_FIELDS = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+}
+
+EMBEDDING = "model.embed_tokens"
+FINAL_NORM = "model.norm"
+HEAD = "lm_head"
+BLOCK_NORMS = ("input_layernorm", "post_attention_layernorm")
+# A block's linear layers in the order in which they run. Those in one stage share their input.
+STAGES = {
+    "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "o": ("self_attn.o_proj",),
+    "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
+    "down": ("mlp.down_proj",),
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config:
+    """A decoder's sizes and options, under the names that `config.json` gives them.
+
+    Attributes:
+        rope_scaling: Pairs of a key and a value, among them "rope_type"; empty for plain RoPE.
+        attention_bias: Whether a Llama's four attention projections have biases. In Qwen2,
+            q, k and v always do.
+        eos_token_id: The tokens that end a text.
+        dtype: The name of the dtype that the checkpoint declares, if any.
+    """
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    model_type: str = "llama"
+    max_position_embeddings: int = 2048
+    rms_norm_eps: float = 1e-6
+    rope_theta: float = 10000.0
+    rope_scaling: tuple[tuple[str, Any], ...] = ()
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    tie_word_embeddings: bool = False
+    bos_token_id: int | None = None
+    eos_token_id: tuple[int, ...] = ()
+    dtype: str | None = None
+
+    def __post_init__(self) -> None:
+        _require_known_type(self.model_type)
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if field.type in (int, float):
+                _require_positive(field.name, value, whole=field.type is int)
+            elif field.type is bool and not isinstance(value, bool):
+                raise ValueError(f"{field.name} must be true or false, not {value!r}")
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError(
+                f"num_attention_heads ({self.num_attention_heads}) must be a multiple of "
+                f"num_key_value_heads ({self.num_key_value_heads})"
+            )
+        if self.head_dim % 2:
+            raise ValueError(f"head_dim must be even for RoPE, not {self.head_dim}")
+        for name, tokens in (("bos", [self.bos_token_id or 0]), ("eos", self.eos_token_id)):
+            if any(type(token) is not int for token in tokens):
+                raise ValueError(f"{name}_token_id must hold integers, not {tokens!r}")
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> "Config":
+        """Reads the contents of a `config.json`, and refuses what would change the arithmetic."""
+        given = {key: value for key, value in values.items() if value is not None}
+        _require_known_type(given.get("model_type"))
+        if given.get("hidden_act", "silu") not in ("silu", "swish"):
+            raise ValueError(f"hidden_act is {given['hidden_act']!r}; only silu is supported")
+        if given.get("use_sliding_window") or "sliding_attention" in str(given.get("layer_types")):
+            raise ValueError("use_sliding_window is set; only full attention is supported")
+        for name in ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"):
+            _require_positive(name, given.get(name), whole=True)
+        heads = _require_positive("num_attention_heads", given.get("num_attention_heads"), True)
+        dtype, eos = given.get("dtype", given.get("torch_dtype")), given.get("eos_token_id", [])
+        fields = {"num_key_value_heads": heads, "head_dim": given["hidden_size"] // heads}
+        fields |= {f.name: given[f.name] for f in dataclasses.fields(cls) if f.name in given}
+        fields |= _read_rope(given)
+        fields["dtype"] = dtype if dtype in FLOAT_DTYPES else None
+        fields["eos_token_id"] = tuple(eos) if isinstance(eos, list | tuple) else (eos,)
+        return cls(**fields)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The contents of a `config.json` that transformers 4 and 5 both read."""
+        eos = list(self.eos_token_id)
+        return dataclasses.asdict(self) | {
+            "architectures": [ARCHITECTURES[self.model_type]],
+            "hidden_act": "silu",
+            "rope_scaling": dict(self.rope_scaling) or None,
+            "eos_token_id": eos[0] if len(eos) == 1 else eos or None,
+            "torch_dtype": self.dtype,
+        }
+
+    def block_linears(self) -> dict[str, tuple[int, int]]:
+        """`(in, out)` of each linear layer of a block, by a name such as "mlp.up_proj"."""
+        hidden, inner = self.hidden_size, self.intermediate_size
+        queries = self.num_attention_heads * self.head_dim
+        keys = self.num_key_value_heads * self.head_dim
+        shapes = [(hidden, queries), (hidden, keys), (hidden, keys), (queries, hidden)]
+        shapes += [(hidden, inner), (hidden, inner), (inner, hidden)]
+        return dict(zip(sum(STAGES.values(), ()), shapes, strict=True))
+
+    def block_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each tensor of a block, by a name such as "mlp.up_proj.weight"."""
+        shapes: dict[str, tuple[int, ...]] = {
+            f"{norm}.weight": (self.hidden_size,) for norm in BLOCK_NORMS
+        }
+        for name, shape in self.block_linears().items():
+            shapes[f"{name}.weight"] = shape
+            if self._has_bias(name):
+                shapes[f"{name}.bias"] = shape[1:]
+        return shapes
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of every tensor, by its name in a checkpoint.
+
+        Linear layers are `[in, out]`, and the embedding is `[vocabulary, hidden]`.
+        A tied head has no tensor.
+        """
+        shapes: dict[str, tuple[int, ...]] = {
+            f"{EMBEDDING}.weight": (self.vocab_size, self.hidden_size)
+        }
+        block = self.block_shapes()
+        for index in range(self.num_hidden_layers):
+            shapes |= {block_prefix(index) + name: shape for name, shape in block.items()}
+        shapes[f"{FINAL_NORM}.weight"] = (self.hidden_size,)
+        if not self.tie_word_embeddings:
+            shapes[f"{HEAD}.weight"] = (self.hidden_size, self.vocab_size)
+        return shapes
+
+    def _has_bias(self, layer: str) -> bool:
+        if self.model_type == "qwen2":
+            return layer in STAGES["qkv"]
+        return self.mlp_bias if layer.startswith("mlp.") else self.attention_bias
+
+
+def block_prefix(index: int) -> str:
+    """What the names of a block's tensors start with."""
+    return f"model.layers.{index}."
+
+
+def _require_known_type(model_type: Any) -> None:
+    if not isinstance(model_type, str) or model_type not in ARCHITECTURES:
+        raise ValueError(
+            f"model_type is {model_type!r}; the decoder runs {' and '.join(ARCHITECTURES)} models"
+        )
+
+
+def _require_positive(name: str, value: Any, whole: bool) -> Any:
+    kinds = int if whole else (int, float)
+    if isinstance(value, bool) or not isinstance(value, kinds) or not 0 < value < math.inf:
+        kind = "integer" if whole else "number"
+        raise ValueError(f"{name} must be a positive {kind}, not {value!r}")
+    return value
+
+
+def _read_rope(given: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers 4 writes `rope_theta` and `rope_scaling`; 5 puts both in `rope_parameters`."""
+    rope = {key: given[key] for key in ("rope_theta", "partial_rotary_factor") if key in given}
+    for key in ("rope_parameters", "rope_scaling"):
+        if not isinstance(given.get(key, {}), Mapping):
+            raise ValueError(f"{key} must be a mapping, not {given[key]!r}")
+        rope |= given.get(key, {})
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if not isinstance(kind, str) or kind not in ROPE_FIELDS:
+        raise ValueError(f"unknown RoPE type {kind!r}; the decoder has {', '.join(ROPE_FIELDS)}")
+    if rope.get("partial_rotary_factor", 1) != 1:
+        raise ValueError(f"partial_rotary_factor must be 1, not {rope['partial_rotary_factor']!r}")
+    pairs = [(k, _require_positive(f"RoPE's {k}", rope.get(k), False)) for k in ROPE_FIELDS[kind]]
+    return {
+        "rope_theta": rope.get("rope_theta", Config.rope_theta),
+        "rope_scaling": (("rope_type", kind), *pairs) if pairs else (),
+    }
