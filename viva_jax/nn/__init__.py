@@ -1,0 +1,11 @@
+"""Flax NNX layers with compressed weights, and the conversion of existing models."""
+
+from viva_jax.nn.layers import Embed, GatedMLP, Linear
+from viva_jax.nn.variables import Compressed
+
+__all__ = [
+    "Compressed",
+    "Embed",
+    "GatedMLP",
+    "Linear",
+]

@@ -1,0 +1,164 @@
+"""Finding the kernels of a model, whoever wrote it."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from viva_jax.nn import hooks
+from viva_jax.nn.contraction import kernel_axes
+from viva_jax.weights.axes import Axes
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Layer:
+    """One kernel of a model, and how it is multiplied.
+
+    Attributes:
+        paths: Of the kernel, such as "blocks.0.up.kernel". A shared kernel has several.
+        kind: "linear", "experts" (a grouped product) or "embedding".
+        kernel: An array, a shape, or a `CompressedWeight`.
+        in_axis: The axes that the product sums over, counted from the end.
+        out_axis: The axes of its outputs, likewise. All others are a stack.
+        obstacle: Why the kernel cannot be replaced, or None.
+        holders: In an NNX model, each module that holds the kernel, and under which name.
+    """
+
+    paths: tuple[str, ...]
+    kind: str
+    kernel: Any
+    in_axis: tuple[int, ...] = (-2,)
+    out_axis: tuple[int, ...] = (-1,)
+    obstacle: str | None = None
+    holders: tuple[tuple[Any, str], ...] = ()
+
+    @property
+    def path(self) -> str:
+        """The layer's usual name, such as "blocks.0.up"."""
+        return layer_name(self.paths[0])
+
+    @property
+    def axes(self) -> Axes:
+        return Axes.of(self.kernel.shape, self.in_axis, self.out_axis)
+
+    @property
+    def matrix_shape(self) -> tuple[int, ...]:
+        """`[*stack, in, out]`."""
+        shape = self.kernel.shape
+        used = (*self.in_axis, *self.out_axis)
+        stack = [shape[axis] for axis in range(-len(shape), 0) if axis not in used]
+        sizes = (math.prod(shape[a] for a in axes) for axes in (self.in_axis, self.out_axis))
+        return (*stack, *sizes)
+
+
+def layer_name(kernel_path: str) -> str:
+    """Drops a last part that says nothing, so that "up.kernel" becomes "up"."""
+    parent, _, name = kernel_path.rpartition(".")
+    return parent if parent and name in ("kernel", "embedding") else kernel_path
+
+
+def find_layers(model: nnx.Module) -> list[Layer]:
+    """Lists each kernel of an NNX model once, in the order of their definition.
+
+    A module of another class than Flax's own is found if it has a class attribute `kernel_kinds`,
+    such as `{"gate": "experts"}`, and passes `self.gate[...]` only to `nn.products`.
+    """
+    if not isinstance(model, nnx.Module):
+        raise TypeError(
+            f"expected an nnx.Module, not {type(model).__name__}; vj.linen.compress takes Linen "
+            "modules, and vj.compress takes trees of arrays"
+        )
+    uses: dict[int, list[tuple[str, Any, str, Any]]] = {}
+    for path, holder, name, value in _attributes(model, "", ()):
+        uses.setdefault(id(value), []).append((path, holder, name, value))
+    return [layer for group in uses.values() if (layer := _merge(group)) is not None]
+
+
+def _attributes(node: Any, path: str, above: tuple[int, ...]) -> Iterator[tuple]:
+    """Yields every way to reach a variable; Flax's own walks give a shared one only once."""
+    if id(node) in above:
+        return
+    if isinstance(node, dict | nnx.Dict):
+        children = list(node.items())
+    elif isinstance(node, list | tuple | nnx.List):
+        children = list(enumerate(node))
+    elif isinstance(node, nnx.Pytree):
+        children = list(vars(node).items())
+    else:
+        return
+    for name, child in children:
+        if isinstance(child, nnx.Variable | hooks.KernelModule):
+            yield f"{path}{name}", node, name, child
+        else:
+            yield from _attributes(child, f"{path}{name}.", (*above, id(node)))
+
+
+def _merge(uses: list[tuple[str, Any, str, Any]]) -> Layer | None:
+    found = [_describe(*use) for use in uses]
+    layers = [layer for layer in found if layer is not None]
+    if not layers:
+        return None
+    first = next((layer for layer in layers if layer.kind == "embedding"), layers[0])
+    obstacle = next((layer.obstacle for layer in layers if layer.obstacle), None)
+    for (path, *_), layer in zip(uses, found, strict=True):
+        if layer is None:
+            obstacle = f"shared with {path}, whose use is unknown"
+        elif (layer.in_axis, layer.out_axis) != (first.in_axis, first.out_axis):
+            obstacle = f"shared with {layer.path}, which sums over other axes"
+    return dataclasses.replace(
+        first,
+        paths=tuple(dict.fromkeys([*first.paths, *(path for path, *_ in uses)])),
+        obstacle=obstacle,
+        holders=tuple({(id(use[1]), use[2]): use[1:3] for use in uses}.values()),
+    )
+
+
+def _describe(path: str, module: Any, name: str, variable: Any) -> Layer | None:
+    if name in getattr(type(module), "kernel_kinds", ()):
+        return Layer((path,), module.kernel_kinds[name], hooks.stored(variable))
+    if isinstance(module, nnx.Embed) and name == "embedding":
+        obstacle = hooks.obstacle(module)
+        return Layer((path,), "embedding", hooks.stored(variable), (-1,), (-2,), obstacle)
+    if name != "kernel":
+        return None
+    layer = Layer((path,), "linear", hooks.stored(variable))
+    if isinstance(module, nnx.Linear):
+        shape: tuple[int, ...] = (module.in_features, module.out_features)
+    elif isinstance(module, nnx.LinearGeneral):
+        shape = (*module.batch_axis.values(), *module.in_features, *module.out_features)
+        layer = with_trailing_axes(layer, len(module.in_features), len(module.out_features))
+    elif isinstance(module, nnx.Einsum):
+        shape = tuple(module.kernel_shape)
+        layer = with_einsum_axes(layer, module.einsum_str, len(shape))
+    else:
+        return dataclasses.replace(layer, obstacle=f"{type(module).__name__} is not a linear layer")
+    obstacle = hooks.obstacle(module) or layer.obstacle or kernel_obstacle(layer.kernel, shape)
+    return dataclasses.replace(layer, obstacle=obstacle)
+
+
+def with_trailing_axes(layer: Layer, ins: int, outs: int) -> Layer:
+    """For a kernel that ends in this many axes of inputs, and then of outputs."""
+    in_axis, out_axis = tuple(range(-ins - outs, -outs)), tuple(range(-outs, 0))
+    return dataclasses.replace(layer, in_axis=in_axis, out_axis=out_axis)
+
+
+def with_einsum_axes(layer: Layer, equation: str, rank: int) -> Layer:
+    """For the second operand of an einsum, which has `rank` axes before any stacking."""
+    try:
+        in_axis, out_axis = kernel_axes(equation, rank)
+    except ValueError as error:
+        return dataclasses.replace(layer, obstacle=str(error))
+    return dataclasses.replace(layer, in_axis=in_axis, out_axis=out_axis)
+
+
+def kernel_obstacle(kernel: jax.Array, one_layer: tuple[int, ...]) -> str | None:
+    """What is wrong with a kernel that should be `one_layer`, or a stack of those."""
+    if not jnp.issubdtype(kernel.dtype, jnp.floating) or kernel.dtype.itemsize not in (2, 4):
+        return f"its dtype is {kernel.dtype}"
+    if tuple(kernel.shape[-len(one_layer) :]) != one_layer:
+        return "it is stacked along an axis other than the first"
+    return "it is empty" if 0 in kernel.shape else None
