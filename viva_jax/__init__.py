@@ -3,15 +3,26 @@
 import importlib
 from types import ModuleType
 
+from viva_jax.ops.explain import explain
+from viva_jax.ops.gemm import gemm
+from viva_jax.ops.linear import gated_linear, linear
+from viva_jax.weights.compress import compress
 from viva_jax.weights.prune import prune
 from viva_jax.weights.quantize import decompress, quantize
 from viva_jax.weights.recipe import Recipe
+from viva_jax.weights.stats import compression_stats
 from viva_jax.weights.weight import CompressedWeight
 
 __all__ = [
     "CompressedWeight",
     "Recipe",
+    "compress",
+    "compression_stats",
     "decompress",
+    "explain",
+    "gated_linear",
+    "gemm",
+    "linear",
     "prune",
     "quantize",
 ]

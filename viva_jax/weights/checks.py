@@ -8,14 +8,24 @@ import numpy as np
 
 from viva_jax.weights.weight import FLOAT_DTYPES
 
+_FLOATS = frozenset(map(jnp.dtype, FLOAT_DTYPES))
+
+
+def float_dtype(value: Any, name: str) -> jnp.dtype:
+    """Returns the supported float type that JAX gives this array, or raises a `TypeError`."""
+    dtype = getattr(value, "dtype", None)
+    if dtype in _FLOATS:
+        return dtype
+    if not isinstance(dtype, np.dtype):
+        raise TypeError(f"{name} must be a JAX or NumPy array, not {type(value).__name__}")
+    if jax.dtypes.canonicalize_dtype(dtype) not in _FLOATS:
+        raise TypeError(f"{name} has dtype {dtype}; cast it to {', '.join(FLOAT_DTYPES)}")
+    return jax.dtypes.canonicalize_dtype(dtype)
+
 
 def as_float_array(value: Any, name: str) -> jax.Array:
     """Returns `value` as a JAX array of a supported float type, or raises a `TypeError`."""
-    if not isinstance(value, jax.Array | np.ndarray | np.generic) and not hasattr(value, "dtype"):
-        raise TypeError(f"{name} must be an array, not {type(value).__name__}")
-    dtype = jax.dtypes.canonicalize_dtype(value.dtype)
-    if dtype.name not in FLOAT_DTYPES:
-        raise TypeError(f"{name} has dtype {value.dtype}; cast it to {', '.join(FLOAT_DTYPES)}")
+    float_dtype(value, name)
     return jnp.asarray(value)
 
 

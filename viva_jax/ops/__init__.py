@@ -1,0 +1,1 @@
+"""The products: their checks, references, choice of backend, and rules for transformations."""

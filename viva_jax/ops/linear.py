@@ -1,0 +1,132 @@
+"""Linear layers, plain and gated."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+from jax.typing import ArrayLike, DTypeLike
+
+from viva_jax.ops import operands
+from viva_jax.ops.operands import Weight, bias_operand, operand, weight_operand
+from viva_jax.ops.options import Activation, Options, finish, read_options
+from viva_jax.ops.product import product
+from viva_jax.weights.weight import CompressedWeight
+
+
+def linear(
+    x: ArrayLike,
+    w: CompressedWeight | ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    activation: Activation = None,
+    compute_dtype: DTypeLike | None = None,
+    out_dtype: DTypeLike | None = None,
+    backend: str = "auto",
+) -> jax.Array:
+    """Computes `activation(x @ w + bias)`, with float32 sums and one final rounding.
+
+    Args:
+        x: float32, bfloat16 or float16 `[..., in]`.
+        w: A compressed or plain `[in, out]`. One compressed with `in_axis` and `out_axis` sums
+            over its input axes, in which `x` must end, and the result ends in its output axes.
+        bias: `[out]`.
+        activation: "relu", "gelu" (tanh), "gelu_exact" or "silu", which kernels fuse, as they
+            do the same functions of `jax.nn`; or any elementwise function of float32.
+        compute_dtype: What both operands are rounded to. By default the dtype of `x`, or for a
+            plain `w` the promotion of the two. The kernels need bfloat16 or float16.
+        out_dtype: By default the dtype of `x`.
+        backend: "auto" takes a kernel where one is faster, "pallas" demands one, and "xla"
+            never takes one. `explain` tells which.
+
+    Returns:
+        `[..., out]`, differentiable with respect to `x`, `bias` and a plain `w`.
+
+    Raises:
+        TypeError: If an operand does not hold floats, or a compressed weight is differentiated.
+        ValueError: If shapes or devices differ, an option is unknown, or a kernel was demanded
+            and none can run.
+    """
+    x, weights = operand(x, "x"), {"w": weight_operand(w, "w")}
+    options = read_options(activation, compute_dtype, out_dtype, backend)
+    return apply_weights(x, weights, (bias_operand(bias),), None, *options)
+
+
+def gated_linear(
+    x: ArrayLike,
+    gate: CompressedWeight | ArrayLike,
+    up: CompressedWeight | ArrayLike,
+    bias: ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | None = None,
+    *,
+    activation: Activation = "silu",
+    compute_dtype: DTypeLike | None = None,
+    out_dtype: DTypeLike | None = None,
+    backend: str = "auto",
+) -> jax.Array:
+    """Computes `activation(x @ gate + bias) * (x @ up)`, in one kernel if both are encoded alike.
+
+    `gate` and `up` have the same shape. `bias` is the gate's, or a pair for the gate and for
+    `up`. All else is as in `linear`.
+    """
+    x = operand(x, "x")
+    weights = {"gate": weight_operand(gate, "gate"), "up": weight_operand(up, "up")}
+    options = read_options(activation, compute_dtype, out_dtype, backend)
+    return apply_weights(x, weights, gated_biases(bias), None, *options)
+
+
+def gated_biases(bias: Any) -> tuple[jax.Array | None, ...]:
+    """Reads the `bias` of a gated product as a pair."""
+    pair = bias if isinstance(bias, tuple) and len(bias) == 2 else (bias, None)
+    return tuple(map(bias_operand, pair))
+
+
+def apply_weights(
+    x: Any,
+    weights: dict[str, Weight],
+    biases: tuple[jax.Array | None, ...],
+    group_sizes: jax.Array | None,
+    options: Options,
+    function: Activation = None,
+) -> jax.Array:
+    """Multiplies by one weight or a gated pair, which are named for the sake of errors."""
+    names, values = tuple(weights), tuple(weights.values())
+    if function is None:
+        return _apply(x, values, biases, group_sizes, names, options)
+    _require_alike(values, names)
+    options = operands.with_dtypes(options, x, values)
+    sums = [
+        _apply(x, (w,), (bias,), group_sizes, (name,), options.unfinished())
+        for name, w, bias in zip(names, values, biases, strict=True)
+    ]
+    return finish(sums, function, options.out_dtype)
+
+
+# Shapes are checked inside, so that an eager call pays for that only once.
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _apply(
+    x: jax.Array,
+    w: tuple[Weight, ...],
+    bias: tuple[jax.Array | None, ...],
+    group_sizes: jax.Array | None,
+    names: tuple[str, ...],
+    options: Options,
+) -> jax.Array:
+    operands.require_stack_rank(w[0], names[0], 0)
+    _require_alike(w, names)
+    tokens = operands.token_shape(x.shape, w[0], ("x", names[0]))
+    y = product(
+        x.reshape(math.prod(tokens), operands.matrix_shape(w[0])[-2]),
+        tuple(map(operands.as_matrices, w)),
+        tuple(operands.flat_bias(b, w[0]) for b in bias),
+        group_sizes,
+        operands.with_dtypes(options, x, w),
+    )
+    return y.reshape((*tokens, *operands.feature_shapes(w[0])[1]))
+
+
+def _require_alike(weights: tuple[Weight, ...], names: tuple[str, ...]) -> None:
+    if len({(operands.matrix_shape(w), operands.feature_shapes(w)) for w in weights}) > 1:
+        raise ValueError(
+            f"{names[0]} has shape {weights[0].shape} and {names[1]} has shape "
+            f"{weights[1].shape}, but they need the same inputs and outputs"
+        )

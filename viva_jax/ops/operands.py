@@ -1,0 +1,112 @@
+"""Checking the operands of a product, and folding them into matrices."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from viva_jax.ops.options import Options
+from viva_jax.weights.axes import Axes
+from viva_jax.weights.checks import float_dtype
+from viva_jax.weights.weight import CompressedWeight
+
+Weight = CompressedWeight | jax.Array
+
+
+def operand(value: Any, name: str) -> Any:
+    """Returns an array of floats as it is, or raises a `TypeError`. It copies nothing."""
+    if isinstance(value, CompressedWeight):
+        raise TypeError(f"{name} must be a dense array; only weights may be compressed")
+    float_dtype(value, name)
+    return value if isinstance(value, jax.Array | np.ndarray) else jnp.asarray(value)
+
+
+def weight_operand(value: Any, name: str) -> Weight:
+    """Like `operand`, but a compressed weight passes too."""
+    return value if isinstance(value, CompressedWeight) else operand(value, name)
+
+
+def bias_operand(value: Any, name: str = "bias") -> jax.Array | None:
+    """Like `operand`, but None and Python numbers pass too."""
+    if isinstance(value, int | float):
+        return jnp.float32(value)
+    return None if value is None else operand(value, name)
+
+
+def matrix_shape(w: Weight) -> tuple[int, ...]:
+    """`[*stack, in, out]`."""
+    if isinstance(w, CompressedWeight):
+        return w._matrix_shape
+    return w.shape if w.ndim > 1 else (*w.shape, 1)
+
+
+def feature_shapes(w: Weight) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The axes that make up `in`, and those that make up `out`."""
+    if isinstance(w, CompressedWeight):
+        return w._in_shape, w._out_shape
+    return (w.shape, ()) if w.ndim == 1 else (w.shape[-2:-1], w.shape[-1:])
+
+
+def as_matrices(w: Weight) -> Weight:
+    """The same weight with the shape `[*stack, in, out]`."""
+    if isinstance(w, CompressedWeight):
+        return dataclasses.replace(w, _axes=Axes())
+    return w if w.ndim > 1 else w[:, None]
+
+
+def require_stack_rank(w: Weight, name: str, rank: int) -> None:
+    """Refuses a weight that does not have `rank` stack axes, which is 0 or 1."""
+    if w.ndim and len(matrix_shape(w)) - 2 == rank:
+        return
+    if rank:
+        raise ValueError(f"{name} must be a stack [experts, in, out], but has shape {w.shape}")
+    if not w.ndim:
+        raise ValueError(f"{name} must be a matrix [in, out], but it is a scalar")
+    raise ValueError(
+        f"{name} of shape {w.shape} is a stack of matrices; map over it with jax.vmap or "
+        "jax.lax.scan, use grouped_linear, or compress it with in_axis= and out_axis="
+    )
+
+
+def token_shape(x_shape: tuple[int, ...], w: Weight, names: tuple[str, str]) -> tuple[int, ...]:
+    """The leading axes of `x`, whose last axes must be the weight's inputs, or their product."""
+    in_shape, _ = feature_shapes(w)
+    for ending in (in_shape, (math.prod(in_shape),)):
+        if x_shape[-len(ending) :] == ending:
+            return x_shape[: -len(ending)]
+    raise ValueError(
+        f"{names[0]} has shape {x_shape}, but {names[1]} of shape {w.shape} needs "
+        f"[..., {', '.join(map(str, in_shape))}]"
+    )
+
+
+def flat_bias(bias: jax.Array | None, w: Weight) -> jax.Array | None:
+    """Returns the bias as `[*stack, out]`, from any shape that broadcasts to the outputs."""
+    if bias is None:
+        return None
+    *stack, _, columns = matrix_shape(w)
+    flat, full = (*stack, columns), (*stack, *feature_shapes(w)[1])
+    if bias.shape == flat:
+        return bias
+    shape = bias.shape
+    while len(shape) > len(full) and shape[0] == 1:
+        shape = shape[1:]
+    sizes = zip(shape[::-1], full[::-1], strict=False)
+    if len(shape) > len(full) or any(size not in (1, wanted) for size, wanted in sizes):
+        raise ValueError(
+            f"bias has shape {bias.shape}, but a weight of shape {w.shape} needs {full}"
+        )
+    return jnp.broadcast_to(bias.reshape(shape), full).reshape(flat)
+
+
+def with_dtypes(options: Options, x: Any, weights: tuple[Weight, ...]) -> Options:
+    """Fills in the dtypes that the caller left open."""
+    plain = [w.dtype for w in weights if not isinstance(w, CompressedWeight)]
+    compute, out = options.compute_dtype, options.out_dtype
+    return options._replace(
+        compute_dtype=jnp.result_type(x.dtype, *plain) if compute is None else compute,
+        out_dtype=jax.dtypes.canonicalize_dtype(x.dtype) if out is None else out,
+    )

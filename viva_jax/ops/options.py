@@ -1,0 +1,103 @@
+"""The options that every product takes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from viva_jax.weights.weight import FLOAT_DTYPES
+
+Elementwise = Callable[[jax.Array], jax.Array]
+Activation = str | Elementwise | None
+
+ACTIVATIONS: dict[str, Elementwise] = {
+    "relu": jax.nn.relu,
+    "gelu": jax.nn.gelu,
+    "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
+    "silu": jax.nn.silu,
+}
+BACKENDS = ("auto", "pallas", "xla")
+
+
+class Options(NamedTuple):
+    """Checked options, fit to be a static argument. None leaves a dtype to the operands."""
+
+    activation: str | None = None
+    compute_dtype: jnp.dtype | None = None
+    out_dtype: jnp.dtype | None = None
+    backend: str = "auto"
+
+    def unfinished(self) -> "Options":
+        """The options that give the float32 sums, for a caller that finishes them itself."""
+        return self._replace(activation=None, out_dtype=jnp.dtype("float32"))
+
+
+def read_options(
+    activation: Activation,
+    compute_dtype: DTypeLike | None,
+    out_dtype: DTypeLike | None,
+    backend: str,
+) -> tuple[Options, Elementwise | None]:
+    """Checks the options. An activation that has no name comes back beside them.
+
+    Such a function must stay out of static arguments: it may close over traced or changing
+    values, and a fresh lambda would compile the product again at every call.
+    """
+    if backend not in BACKENDS:
+        raise ValueError(f"unknown backend {backend!r}; choose one of {', '.join(BACKENDS)}")
+    name, function = _read_activation(activation)
+    dtypes = _read_dtype("compute_dtype", compute_dtype), _read_dtype("out_dtype", out_dtype)
+    return Options(name, *dtypes, backend), function
+
+
+def finish(sums: list[jax.Array], activation: Activation, out_dtype: DTypeLike | None) -> jax.Array:
+    """Computes `activation(sums[0])`, times `sums[1]` if there is one, and casts it once."""
+    y = sums[0]
+    if activation is not None:
+        y = (ACTIVATIONS[activation] if isinstance(activation, str) else activation)(y)
+        if getattr(y, "shape", None) != sums[0].shape:
+            raise ValueError(
+                f"activation must be elementwise, but it turned shape {sums[0].shape} "
+                f"into {getattr(y, 'shape', y)}"
+            )
+    if len(sums) > 1:
+        y = y * sums[1]
+    return y.astype(out_dtype)
+
+
+def _read_activation(activation: Activation) -> tuple[str | None, Elementwise | None]:
+    if activation is None:
+        return None, None
+    if isinstance(activation, str):
+        if activation not in ACTIVATIONS:
+            raise ValueError(
+                f"unknown activation {activation!r}; choose one of {', '.join(ACTIVATIONS)}, "
+                "or pass a function"
+            )
+        return activation, None
+    if not callable(activation):
+        raise TypeError(f"activation must be a name, a function or None, not {activation!r}")
+    if (
+        isinstance(activation, functools.partial)
+        and activation.func is jax.nn.gelu
+        and not activation.args
+        and list(activation.keywords) == ["approximate"]
+    ):
+        return "gelu" if activation.keywords["approximate"] else "gelu_exact", None
+    name = next((name for name, known in ACTIVATIONS.items() if known is activation), None)
+    return name, None if name else activation
+
+
+def _read_dtype(name: str, dtype: Any) -> jnp.dtype | None:
+    if dtype is None:
+        return None
+    try:
+        known = jnp.dtype(dtype)
+    except TypeError:
+        raise TypeError(f"{name}={dtype!r} is no dtype; use {', '.join(FLOAT_DTYPES)}") from None
+    if known.name not in FLOAT_DTYPES:
+        raise TypeError(f"{name} is {known}; choose one of {', '.join(FLOAT_DTYPES)}")
+    return known

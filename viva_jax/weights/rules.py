@@ -1,0 +1,101 @@
+"""Rules that give each path in a model its recipe."""
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+import jax
+
+from viva_jax.weights.recipe import Recipe, as_recipe
+
+
+class Rules:
+    """A recipe for everything, or patterns such as `{"*lm_head*": None, "*": "int4"}`.
+
+    Patterns are those of `fnmatch`, and the first that matches wins. A pattern matches a path if
+    it matches the whole of it or one of its parents. "." and "/" both separate the parts.
+
+    Attributes:
+        rules: Each pattern as it was written, and its `Recipe` or None.
+    """
+
+    def __init__(self, recipe: "RecipeSpec") -> None:
+        self.rules: dict[str, Recipe | None] = {}
+        if isinstance(recipe, Rules):
+            self.rules = dict(recipe.rules)
+        elif isinstance(recipe, Recipe | str):
+            self.rules = {"*": as_recipe(recipe)}
+        elif not isinstance(recipe, Mapping):
+            raise TypeError(
+                "a recipe is a Recipe, a short name such as 'int4', or rules by path such as "
+                f"{{'*lm_head*': None, '*': 'int4'}}, not {recipe!r}"
+            )
+        elif not recipe:
+            raise ValueError("the rules are empty; {'*': 'int4'} is one that matches every path")
+        else:
+            for pattern, value in recipe.items():
+                if not isinstance(pattern, str):
+                    raise TypeError(f"a rule's pattern must be a string, not {pattern!r}")
+                self.rules[pattern] = None if value is None else as_recipe(value)
+
+    @property
+    def recipes(self) -> tuple[Recipe, ...]:
+        """The distinct recipes, in order."""
+        return tuple(dict.fromkeys(r for r in self.rules.values() if r is not None))
+
+    def pattern_for(self, path: str) -> str | None:
+        """The first pattern that matches, if any does."""
+        return next((pattern for pattern in self.rules if _matches(pattern, path)), None)
+
+    def recipe_for(self, path: str) -> Recipe | None:
+        """The recipe of the first rule that matches; None leaves the weight as it is."""
+        pattern = self.pattern_for(path)
+        return None if pattern is None else self.rules[pattern]
+
+    def names(self, path: str) -> bool:
+        """Whether the winning rule singles this out, and does not merely cover it.
+
+        It does if the pattern's last word is found in the path's own name: its last part, or
+        the one before a last "kernel", "embedding" or "weight". So `*embed*` names
+        `model/embed_tokens/embedding`, while `*` and `model/*` do not.
+        """
+        words = re.findall(r"[^*?./\[\]]+", self.pattern_for(path) or "")
+        parts = _parts(path)
+        own = parts[-2:] if parts[-1] in ("kernel", "embedding", "weight") else parts[-1:]
+        return bool(words) and any(words[-1] in part for part in own)
+
+    def require_matches(self, paths: Iterable[str]) -> None:
+        """Raises a `ValueError` for a pattern that matches none of the paths."""
+        paths = list(paths)
+        for pattern in self.rules:
+            if not any(_matches(pattern, path) for path in paths):
+                word = pattern.strip("*")
+                near = [path for path in paths if word in path][:3]
+                near = near or difflib.get_close_matches(word, paths, n=3, cutoff=0)
+                hint = f"the paths look like {', '.join(near)}" if near else "there are none"
+                raise ValueError(f"the rule {pattern!r} matches no weight; {hint}")
+
+    def __repr__(self) -> str:
+        return f"Rules({self.rules})"
+
+
+RecipeSpec = Recipe | str | Mapping[str, Recipe | str | None] | Rules
+
+
+def path_name(path: Iterable[Any]) -> str:
+    """Joins the keys of a JAX key path, or plain strings and integers, with "/"."""
+    keys = list(path)
+    if keys and keys[-1] == jax.tree_util.GetAttrKey("value"):  # the box of a Flax variable
+        keys.pop()
+    return "/".join(jax.tree_util.keystr((key,), simple=True) for key in keys)
+
+
+def _parts(path: str) -> list[str]:
+    return re.split(r"[./]", path)
+
+
+def _matches(pattern: str, path: str) -> bool:
+    pattern, path = ("/".join(_parts(text)) for text in (pattern, path))
+    return fnmatchcase(path, pattern) or fnmatchcase(path, pattern + "/*")
