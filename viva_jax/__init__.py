@@ -10,6 +10,7 @@ from viva_jax.weights.compress import compress
 from viva_jax.weights.prune import prune
 from viva_jax.weights.quantize import decompress, quantize
 from viva_jax.weights.recipe import Recipe
+from viva_jax.weights.sharding import leaf_shardings, shard
 from viva_jax.weights.stats import compression_stats
 from viva_jax.weights.weight import CompressedWeight
 
@@ -22,9 +23,11 @@ __all__ = [
     "explain",
     "gated_linear",
     "gemm",
+    "leaf_shardings",
     "linear",
     "prune",
     "quantize",
+    "shard",
 ]
 
 # These need Flax, which is an extra and slow to import. Each names the extra that installs it.

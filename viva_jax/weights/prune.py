@@ -11,6 +11,7 @@ from viva_jax.weights.axes import Axes, AxisSpec
 from viva_jax.weights.checks import as_float_array, require_finite
 from viva_jax.weights.parts import Parts, pack, stored_values, unpack
 from viva_jax.weights.quantize import require_same_axes
+from viva_jax.weights.sharding import keeping_sharding
 from viva_jax.weights.weight import CompressedWeight, Encoding
 
 
@@ -39,11 +40,12 @@ def prune(
         if w.sparsity is not None:
             raise ValueError("w is 2:4 already; decompress it first to prune it again")
         require_same_axes(w, in_axis, out_axis)
-        return _prune_quantized(w, _checked_scores(scores, w.shape))
+        return keeping_sharding(_prune_quantized, w._axes, w, _checked_scores(scores, w.shape))
     array = as_float_array(w, "w")
     axes = Axes.of(array.shape, in_axis, out_axis)
     require_finite(array, "w")
-    return _prune_dense(array, _checked_scores(scores, array.shape), axes)
+    ranks = _checked_scores(scores, array.shape)
+    return keeping_sharding(lambda w, ranks: _prune_dense(w, ranks, axes), axes, array, ranks)
 
 
 def two_of_four(scores: jax.Array) -> jax.Array:

@@ -14,6 +14,7 @@ from viva_jax.weights.axes import Axes, AxisSpec
 from viva_jax.weights.checks import as_float_array, require_finite
 from viva_jax.weights.parts import Parts, matrix_values, over_stack, pack, split_groups, unpack
 from viva_jax.weights.recipe import Recipe, encoding_of
+from viva_jax.weights.sharding import keeping_sharding
 from viva_jax.weights.weight import CompressedWeight, Encoding
 
 
@@ -53,11 +54,12 @@ def quantize(
         if w.format is not None:
             raise ValueError(f"w is {w.format} already; decompress it first to quantize it again")
         require_same_axes(w, in_axis, out_axis)
-        return _quantize_pruned(w, dataclasses.replace(recipe, sparsity=w.sparsity))
+        recipe = dataclasses.replace(recipe, sparsity=w.sparsity)
+        return keeping_sharding(lambda w: _quantize_pruned(w, recipe), w._axes, w)
     array = as_float_array(w, "w")
     axes = Axes.of(array.shape, in_axis, out_axis)
     require_finite(array, "w")
-    return _quantize_dense(array, recipe, axes)
+    return keeping_sharding(lambda w: _quantize_dense(w, recipe, axes), axes, array)
 
 
 def decompress(w: CompressedWeight | ArrayLike, dtype: DTypeLike | None = None) -> jax.Array:
@@ -69,7 +71,8 @@ def decompress(w: CompressedWeight | ArrayLike, dtype: DTypeLike | None = None) 
         raise TypeError(f"dtype must be a float type, not {jnp.dtype(dtype)}")
     if not isinstance(w, CompressedWeight):
         return jnp.asarray(as_float_array(w, "w"), dtype)
-    return _decompress(w, w.dtype if dtype is None else jnp.dtype(dtype))
+    wanted = w.dtype if dtype is None else jnp.dtype(dtype)
+    return keeping_sharding(lambda w: _decompress(w, wanted), w._axes, w)
 
 
 def require_same_axes(w: CompressedWeight, in_axis: AxisSpec, out_axis: AxisSpec) -> None:

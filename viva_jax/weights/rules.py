@@ -10,6 +10,8 @@ import jax
 
 from viva_jax.weights.recipe import Recipe, as_recipe
 
+_WEIGHTS = ("kernel", "embedding", "weight")
+
 
 class Rules:
     """A recipe for everything, or patterns such as `{"*lm_head*": None, "*": "int4"}`.
@@ -62,8 +64,10 @@ class Rules:
         `model/embed_tokens/embedding`, while `*` and `model/*` do not.
         """
         words = re.findall(r"[^*?./\[\]]+", self.pattern_for(path) or "")
+        if words and words[-1] in ("kernel", "weight"):  # every layer has one, so it names none
+            words.pop()
         parts = _parts(path)
-        own = parts[-2:] if parts[-1] in ("kernel", "embedding", "weight") else parts[-1:]
+        own = parts[-2:] if parts[-1] in _WEIGHTS else parts[-1:]
         return bool(words) and any(words[-1] in part for part in own)
 
     def require_matches(self, paths: Iterable[str]) -> None:
@@ -98,4 +102,13 @@ def _parts(path: str) -> list[str]:
 
 def _matches(pattern: str, path: str) -> bool:
     pattern, path = ("/".join(_parts(text)) for text in (pattern, path))
+    # PyTorch's "weight" is Flax's "kernel" or "embedding", and a layer's path may lack either.
+    layer, _, leaf = pattern.rpartition("/")
+    if leaf == "weight" and fnmatchcase(_without_weight(path), layer):
+        return True
     return fnmatchcase(path, pattern) or fnmatchcase(path, pattern + "/*")
+
+
+def _without_weight(path: str) -> str:
+    layer, _, leaf = path.rpartition("/")
+    return layer if leaf in _WEIGHTS else path

@@ -1,0 +1,173 @@
+"""Laying a compressed weight over several devices, as its dense original would lie."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from viva_jax.weights.axes import Axes
+from viva_jax.weights.layout import TILE
+from viva_jax.weights.weight import CompressedWeight
+
+
+def shard(w: Any, sharding: jax.sharding.Sharding | PartitionSpec) -> Any:
+    """Places a weight on a mesh, split along `in`, `out` or its stack axes.
+
+    Args:
+        w: A compressed weight, or a plain array.
+        sharding: What the dense weight would take: a `NamedSharding`, or a `PartitionSpec`
+            under `jax.set_mesh`.
+
+    Raises:
+        ValueError: If a split would cut a block or a group. It names the splits that work.
+    """
+    if isinstance(sharding, PartitionSpec) and jax.sharding.get_abstract_mesh().empty:
+        raise ValueError(f"{sharding} needs a mesh; pass a NamedSharding, or use jax.set_mesh")
+    shardings = leaf_shardings(w, sharding)
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(w)):
+        return jax.device_put(w, shardings)
+    mesh = getattr(sharding, "mesh", None) or jax.sharding.get_abstract_mesh()
+    if AxisType.Explicit in mesh.axis_types:
+        return jax.sharding.reshard(w, shardings)
+    return jax.lax.with_sharding_constraint(w, shardings)
+
+
+def leaf_shardings(w: Any, sharding: Any) -> Any:
+    """Turns the dense weight's sharding or `PartitionSpec` into one for each leaf of `w`.
+
+    The result has the structure of `w`, so it serves as `in_specs` of `jax.shard_map`, or as
+    `in_shardings` of `jax.jit`. `w` may be abstract.
+
+    Raises:
+        ValueError: As `shard` does, where the mesh is known.
+    """
+    if not isinstance(w, CompressedWeight):
+        return sharding
+    if isinstance(sharding, PartitionSpec):
+        return leaf_specs(w, matrix_spec(w._axes, w.ndim, sharding))
+    if isinstance(sharding, NamedSharding):
+        specs = leaf_specs(w, matrix_spec(w._axes, w.ndim, sharding.spec), sharding.mesh)
+        return jax.tree.map(lambda spec: sharding.update(spec=spec), specs)
+    if isinstance(sharding, jax.sharding.Sharding) and sharding.is_fully_replicated:
+        return jax.tree.map(lambda _: sharding, w)
+    raise TypeError(f"sharding must be a NamedSharding or a PartitionSpec, not {sharding!r}")
+
+
+def matrix_spec(axes: Axes, rank: int, spec: PartitionSpec) -> tuple[Any, ...]:
+    """The mesh axes of `[*stack, in, out]`, given those of the original array."""
+    if len(spec) > rank:
+        raise ValueError(f"{spec} has more entries than the weight's {rank} axes")
+    entries, places = entries_of(spec, rank), axes.transpose(rank)
+    ordered = [entries[places.index(place)] for place in range(rank)]
+    split = rank - len(axes.out_shape)
+    lead = split - len(axes.in_shape)
+    ins, outs = ordered[lead:split], ordered[split:] or [None]
+    if any(ins[1:] + outs[1:]):
+        raise ValueError(
+            f"{spec} splits an inner axis; of several input or output axes, a compressed weight "
+            "can be split only along the first"
+        )
+    return (*ordered[:lead], ins[0], outs[0])
+
+
+def dense_spec(axes: Axes, entries: tuple[Any, ...]) -> PartitionSpec:
+    """The inverse of `matrix_spec`."""
+    *ordered, ins, outs = entries
+    for entry, shape in ((ins, axes.in_shape), (outs, axes.out_shape)):
+        ordered += [None if i else entry for i in range(len(shape))]
+    return PartitionSpec(*(ordered[place] for place in axes.transpose(len(ordered))))
+
+
+def leaf_specs(w: Any, entries: tuple[Any, ...], mesh: Any = None) -> Any:
+    """A `PartitionSpec` for each leaf, given the mesh axes of `[*stack, in, out]`."""
+    if not isinstance(w, CompressedWeight):
+        return PartitionSpec(*entries)
+    _require_whole_blocks(w, entries, mesh or jax.sharding.get_abstract_mesh())
+    *stack, ins, outs = entries
+    groups = ins if w.group_size else None
+    tails = {
+        "_codes": (ins, outs, None),
+        "_metadata": (ins, outs, None),
+        "_scales": (groups, outs),
+        "_zeros": (groups, outs),
+        "_channel_scales": (None, outs),
+        "_permutation": (ins, None),
+        "_input_scales": (ins, None),
+    }
+    specs: Any = {
+        name: PartitionSpec(*stack, *tail)
+        for name, tail in tails.items()
+        if getattr(w, name) is not None
+    }
+    return dataclasses.replace(w, **specs)
+
+
+def typed_spec(w: Any) -> tuple[Any, ...]:
+    """The explicit mesh axes of an array, or of a compressed weight's `[*stack, in, out]`."""
+    array = w._codes if isinstance(w, CompressedWeight) else w
+    entries = entries_of(jax.typeof(array).sharding.spec, array.ndim)
+    return entries[:-1] if isinstance(w, CompressedWeight) else entries
+
+
+def explicit_mesh(tree: Any) -> Any:
+    """The mesh with explicit axes that the arrays' types mention, or None."""
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree))
+    return next((mesh for mesh in meshes if AxisType.Explicit in mesh.axis_types), None)
+
+
+def entries_of(spec: PartitionSpec, rank: int) -> tuple[Any, ...]:
+    """One entry for each axis, with None where it is not split."""
+    entries = [None if entry is PartitionSpec.UNCONSTRAINED else entry for entry in spec]
+    return (*entries, *[None] * (rank - len(entries)))
+
+
+def names_of(entry: Any) -> tuple[str, ...]:
+    """The mesh axes in one entry of a `PartitionSpec`."""
+    return () if entry is None else tuple(entry) if isinstance(entry, tuple) else (entry,)
+
+
+def keeping_sharding(function: Callable[..., Any], axes: Axes, w: Any, *others: Any) -> Any:
+    """Calls a function from one form of a weight to another, and splits the result as `w` is.
+
+    The steps between reshape in ways that explicit meshes refuse, so XLA partitions them.
+    """
+    array = w._codes if isinstance(w, CompressedWeight) else w
+    mesh = explicit_mesh(array)
+    placed = None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
+    if isinstance(placed, NamedSharding) and placed.mesh.size > 1:
+        sharding = placed
+    elif mesh is not None:
+        sharding = jax.typeof(array).sharding
+    else:
+        return function(w, *others)
+    if isinstance(w, CompressedWeight):
+        sharding = sharding.update(
+            spec=dense_spec(axes, entries_of(sharding.spec, array.ndim)[:-1])
+        )
+    if mesh is None:
+        return shard(function(w, *others), sharding)
+    shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), (w, *others))
+    with jax.sharding.use_abstract_mesh(mesh):
+        shardings = leaf_shardings(jax.eval_shape(function, *shapes), sharding)
+    return jax.sharding.auto_axes(function, out_sharding=shardings)(w, *others)
+
+
+def _require_whole_blocks(w: CompressedWeight, entries: tuple[Any, ...], mesh: Any) -> None:
+    *stack, rows, columns = w._matrix_shape
+    units = [
+        *(("a stack axis", size, 1) for size in stack),
+        ("`in`", rows, math.lcm(w._encoding.in_multiple, math.prod(w._in_shape[1:]))),
+        ("`out`", columns, math.lcm(TILE, math.prod(w._out_shape[1:]))),
+    ]
+    for (name, size, unit), entry in zip(units, entries, strict=True):
+        ways = math.prod(mesh.shape.get(axis, 1) for axis in names_of(entry))
+        if ways > 1 and size % (ways * unit):
+            possible = [n for n in range(2, size // unit + 1) if size % (n * unit) == 0]
+            advice = f", or split it {', '.join(map(str, possible[:8]))} ways" if possible else ""
+            raise ValueError(
+                f"{w} cannot be split {ways} ways along {name}, of size {size}: each shard must "
+                f"hold a multiple of {unit}. Make the size a multiple of {ways * unit}{advice}"
+            )
