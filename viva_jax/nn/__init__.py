@@ -1,6 +1,8 @@
 """Flax NNX layers with compressed weights, and the conversion of existing models."""
 
+from viva_jax.nn.conversion import compress, decompress, summary
 from viva_jax.nn.layers import Embed, GatedMLP, Linear
+from viva_jax.nn.report import Summary
 from viva_jax.nn.variables import Compressed
 
 __all__ = [
@@ -8,4 +10,8 @@ __all__ = [
     "Embed",
     "GatedMLP",
     "Linear",
+    "Summary",
+    "compress",
+    "decompress",
+    "summary",
 ]

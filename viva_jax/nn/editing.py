@@ -1,9 +1,10 @@
 """Replacing the kernels that `find_layers` found, and watching their inputs."""
 
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from viva_jax.nn import hooks
-from viva_jax.nn.finding import Layer, find_layers
+from viva_jax.nn.finding import Layer, find_layers, require_module
 from viva_jax.nn.products import Product, Wrapped
 from viva_jax.nn.variables import WholeValue, holding
 from viva_jax.weights.weight import CompressedWeight
@@ -23,6 +24,21 @@ Observer = Callable[[str, jax.Array, jax.Array, jax.Array | None], None]
 def copy_of(model: Model) -> Model:
     """New modules and variables around the same arrays, with whatever was shared still shared."""
     return nnx.clone(model, graph=True)
+
+
+@contextlib.contextmanager
+def editing(model: Model, inplace: bool) -> Iterator[Model]:
+    """Gives the model or a copy, with any joined layers apart, so that rules can name them."""
+    require_module(model)
+    target: Any = model if inplace else copy_of(model)
+    joining = [m for _, m in nnx.iter_modules(target, graph=True) if hasattr(m, "separate_layers")]
+    for module in joining:
+        module.separate_layers()
+    try:
+        yield target
+    finally:
+        for module in joining:
+            module.join_layers()
 
 
 def variable_of(layer: Layer) -> Any:
@@ -45,7 +61,7 @@ def install(layer: Layer, weight: CompressedWeight | jax.Array, **options: Any) 
     The options are `compute_dtype` and `backend`. Annotations are kept.
     """
     require_fit(layer, weight)
-    replace_variable(layer, holding(weight, variable_of(layer)), **options)
+    replace_variable(layer, holding(weight, hooks.base_variable(variable_of(layer))), **options)
 
 
 def require_fit(layer: Layer, weight: CompressedWeight | jax.Array) -> None:
@@ -94,5 +110,6 @@ def observe(model: Model, observer: Observer, paths: Collection[str] | None = No
         if layer.obstacle is None and (paths is None or layer.path in paths):
             variable = variable_of(layer)
             observed = Observed.of(layer, variable[...], observer)
-            replace_variable(layer, _ObservedParam.from_metadata(observed, variable.get_metadata()))
+            metadata = hooks.base_variable(variable).get_metadata()
+            replace_variable(layer, _ObservedParam.from_metadata(observed, metadata))
     return model

@@ -14,13 +14,14 @@ from viva_jax.nn.contraction import kernel_axes
 from viva_jax.weights.axes import Axes
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False)
 class Layer:
     """One kernel of a model, and how it is multiplied.
 
     Attributes:
-        paths: Of the kernel, such as "blocks.0.up.kernel". A shared kernel has several.
-        kind: "linear", "experts" (a grouped product) or "embedding".
+        paths: Of the kernel, such as "blocks/0/up/kernel". A shared kernel has several.
+        kind: "linear", "experts" (a grouped product), "embedding", or "other" for a parameter
+            that no such layer holds.
         kernel: An array, a shape, or a `CompressedWeight`.
         in_axis: The axes that the product sums over, counted from the end.
         out_axis: The axes of its outputs, likewise. All others are a stack.
@@ -38,7 +39,7 @@ class Layer:
 
     @property
     def path(self) -> str:
-        """The layer's usual name, such as "blocks.0.up"."""
+        """The layer's usual name, such as "blocks/0/up"."""
         return layer_name(self.paths[0])
 
     @property
@@ -56,26 +57,31 @@ class Layer:
 
 
 def layer_name(kernel_path: str) -> str:
-    """Drops a last part that says nothing, so that "up.kernel" becomes "up"."""
-    parent, _, name = kernel_path.rpartition(".")
+    """Drops a last part that says nothing, so that "up/kernel" becomes "up"."""
+    parent, _, name = kernel_path.rpartition("/")
     return parent if parent and name in ("kernel", "embedding") else kernel_path
 
 
 def find_layers(model: nnx.Module) -> list[Layer]:
-    """Lists each kernel of an NNX model once, in the order of their definition.
+    """Lists each kernel of an NNX model once.
 
     A module of another class than Flax's own is found if it has a class attribute `kernel_kinds`,
     such as `{"gate": "experts"}`, and passes `self.gate[...]` only to `nn.products`.
     """
-    if not isinstance(model, nnx.Module):
-        raise TypeError(
-            f"expected an nnx.Module, not {type(model).__name__}; vj.linen.compress takes Linen "
-            "modules, and vj.compress takes trees of arrays"
-        )
+    require_module(model)
     uses: dict[int, list[tuple[str, Any, str, Any]]] = {}
     for path, holder, name, value in _attributes(model, "", ()):
         uses.setdefault(id(value), []).append((path, holder, name, value))
     return [layer for group in uses.values() if (layer := _merge(group)) is not None]
+
+
+def require_module(model: Any) -> None:
+    """Refuses anything but an NNX model, and says what takes the other kinds."""
+    if not isinstance(model, nnx.Module):
+        raise TypeError(
+            f"expected an nnx.Module, not {type(model).__name__}; vj.linen takes Linen modules, "
+            "and vj.compress takes trees of arrays"
+        )
 
 
 def _attributes(node: Any, path: str, above: tuple[int, ...]) -> Iterator[tuple]:
@@ -94,14 +100,18 @@ def _attributes(node: Any, path: str, above: tuple[int, ...]) -> Iterator[tuple]
         if isinstance(child, nnx.Variable | hooks.KernelModule):
             yield f"{path}{name}", node, name, child
         else:
-            yield from _attributes(child, f"{path}{name}.", (*above, id(node)))
+            yield from _attributes(child, f"{path}{name}/", (*above, id(node)))
 
 
 def _merge(uses: list[tuple[str, Any, str, Any]]) -> Layer | None:
     found = [_describe(*use) for use in uses]
     layers = [layer for layer in found if layer is not None]
     if not layers:
-        return None
+        path, holder, _, variable = uses[0]
+        if not isinstance(variable, nnx.Param):
+            return None
+        reason = f"{type(holder).__name__} is not a linear layer"
+        return other_layer(path, variable.get_value(), reason)
     first = next((layer for layer in layers if layer.kind == "embedding"), layers[0])
     obstacle = next((layer.obstacle for layer in layers if layer.obstacle), None)
     for (path, *_), layer in zip(uses, found, strict=True):
@@ -135,9 +145,16 @@ def _describe(path: str, module: Any, name: str, variable: Any) -> Layer | None:
         shape = tuple(module.kernel_shape)
         layer = with_einsum_axes(layer, module.einsum_str, len(shape))
     else:
-        return dataclasses.replace(layer, obstacle=f"{type(module).__name__} is not a linear layer")
+        return None
     obstacle = hooks.obstacle(module) or layer.obstacle or kernel_obstacle(layer.kernel, shape)
     return dataclasses.replace(layer, obstacle=obstacle)
+
+
+def other_layer(path: str, value: Any, reason: str) -> Layer | None:
+    """Lists a parameter that looks like a weight, so that a summary can say why it stays."""
+    if len(getattr(value, "shape", ())) < 2 or path.rpartition("/")[2] in ("bias", "scale"):
+        return None
+    return Layer((path,), "other", value, obstacle=reason)
 
 
 def with_trailing_axes(layer: Layer, ins: int, outs: int) -> Layer:

@@ -6,8 +6,7 @@ A layer keeps its class and its attributes. Only its `promote_dtype`, `dot_gener
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -21,29 +20,38 @@ from viva_jax.weights.weight import CompressedWeight
 
 
 class KernelModule(nnx.Module):
-    """Stands where a kernel's variable stood, keeps it as `base`, and adds variables of its own."""
+    """Stands where a kernel's variable stood, keeps it as `base`, and changes its product."""
 
     base: nnx.Variable
+    adds_weights: ClassVar[bool] = False  # if so, replacing it would lose what was learned
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.base.shape
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.base.dtype
+
+    def __getitem__(self, key: Any) -> Wrapped:
+        if key is not ...:
+            raise TypeError(f"a kernel inside {type(self).__name__} can only be read whole")
+        return self.wrapped()
+
+    def wrapped(self) -> Wrapped:
+        """What the layer multiplies by."""
+        raise NotImplementedError
+
+
+def base_variable(variable: nnx.Variable | KernelModule) -> nnx.Variable:
+    """The variable that holds the weight itself."""
+    return variable.base if isinstance(variable, KernelModule) else variable
 
 
 def stored(variable: nnx.Variable | KernelModule) -> Any:
     """The array or compressed weight that a kernel attribute holds."""
-    value = (variable.base if isinstance(variable, KernelModule) else variable).get_value()
+    value = base_variable(variable).get_value()
     return value.base if isinstance(value, Wrapped) else value
-
-
-@dataclasses.dataclass(frozen=True)
-class Promote:
-    """A `promote_dtype` hook that lets the kernel decide the dtype, but does not cast it."""
-
-    original: Callable[..., Any]
-
-    def __call__(self, arguments: tuple, **options: Any) -> tuple:
-        x, kernel, bias = arguments
-        if not isinstance(kernel, CompressedWeight | Wrapped):
-            return self.original(arguments, **options)
-        x, _, bias = self.original((x, jnp.zeros((), kernel.dtype), bias), **options)
-        return x, kernel, bias
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,10 +68,7 @@ class Contract:
         if not isinstance(kernel, CompressedWeight | Wrapped):
             return (jnp.einsum if is_einsum else lax.dot_general)(*operands, **options)
         if kernel.ndim != self.rank:
-            raise ValueError(
-                f"a layer was called with a stack of kernels {kernel.shape}; wherever scan or vmap "
-                "slices nnx.Param, let it slice vj.nn.Compressed too"
-            )
+            raise products.stack_error(kernel)
         multiply = functools.partial(self._multiply, options)
         y = (contraction.einsum if is_einsum else contraction.dot_general)(*operands, multiply)
         return products.resharded(y, options.get("out_sharding"))
@@ -106,8 +111,14 @@ def attach(module: Any, **options: Any) -> None:
     name = "einsum_op" if isinstance(module, nnx.Einsum) else "dot_general"
     if not isinstance(getattr(module, name), Contract):
         setattr(module, name, Contract(_kernel_rank(module)))
-        module.promote_dtype = Promote(module.promote_dtype)
+        module.promote_dtype = products.Promote(module.promote_dtype)
     setattr(module, name, dataclasses.replace(getattr(module, name), **options))
+
+
+def compute_dtype_of(module: Any) -> DTypeLike | None:
+    """The `compute_dtype` that `attach` or the layer's constructor was given."""
+    hook = getattr(module, "einsum_op", None) or getattr(module, "dot_general", None)
+    return getattr(hook if isinstance(hook, Contract) else module, "compute_dtype", None)
 
 
 def _kernel_rank(module: Any) -> int:

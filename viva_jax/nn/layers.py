@@ -5,13 +5,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jax.typing import DTypeLike
 
-import viva_jax as vj
 from viva_jax.nn import products
-from viva_jax.nn.products import TABLE_AXES, Activation, Wrapped
+from viva_jax.nn.products import TABLE_AXES, Wrapped
 from viva_jax.nn.variables import holding
-from viva_jax.weights.recipe import Recipe, as_recipe
+from viva_jax.ops.options import Activation, read_options
+from viva_jax.weights.compress import apply_recipe
+from viva_jax.weights.recipe import Recipe
 from viva_jax.weights.weight import CompressedWeight
 
 
@@ -26,7 +28,7 @@ class Linear(nnx.Linear):
         compute_dtype: What the product rounds `x` to. By default, bfloat16 for a float32 `x`
             and a compressed kernel on a GPU, and otherwise the dtype of `x`.
         backend: "auto", "pallas" or "xla".
-        **options: Those of `nnx.Linear`, `rngs` among them.
+        **options: Those of `nnx.Linear`, `rngs` among them, but not `dot_general`.
     """
 
     def __init__(
@@ -40,30 +42,46 @@ class Linear(nnx.Linear):
         backend: str = "auto",
         **options: Any,
     ):
+        read_options(activation, compute_dtype, None, backend)
+        if options.get("dot_general", lax.dot_general) is not lax.dot_general:
+            raise ValueError("this layer has its own product; for a dot_general, use nnx.Linear")
         super().__init__(in_features, out_features, **options)
         self.activation = activation
         self.compute_dtype = compute_dtype
         self.backend = backend
         if recipe is not None:
-            self.kernel = holding(vj.compress(self.kernel[...], as_recipe(recipe)), self.kernel)
+            weight = apply_recipe(self.kernel[...], recipe, name="kernel")
+            self.kernel = holding(weight, self.kernel)
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
-        kernel, bias = self.kernel[...], None if self.bias is None else self.bias[...]
-        x = jnp.asarray(inputs)
-        x = x.astype(self.dtype or jnp.result_type(x, kernel.dtype))
-        return products.linear(
+        x, kernel, bias = self.operands(inputs)
+        y = products.linear(
             x,
             kernel,
             bias,
             activation=self.activation,
             compute_dtype=self.compute_dtype,
             out_dtype=self.preferred_element_type,
+            precision=self.precision,
             backend=self.backend,
         )
+        return products.resharded(y, out_sharding)
+
+    def operands(self, x: jax.Array) -> tuple:
+        """The input, the kernel and the bias, in the dtype that `nnx.Linear` would give them."""
+        bias = None if self.bias is None else self.bias[...]
+        return products.Promote(self.promote_dtype)((x, self.kernel[...], bias), dtype=self.dtype)
 
 
 class GatedMLP(nnx.Module):
-    """`down_proj(activation(gate_proj(x)) * up_proj(x))`, with the first two in one product."""
+    """`down_proj(activation(gate_proj(x)) * up_proj(x))`, with the first two in one product.
+
+    Args:
+        features: The size of the input and of the output.
+        hidden_features: The size between them.
+        activation: Of the gate.
+        **options: Those of `Linear`, such as `recipe` and `rngs`. There are no biases.
+    """
 
     def __init__(
         self,
@@ -73,26 +91,29 @@ class GatedMLP(nnx.Module):
         activation: Activation = "silu",
         **options: Any,
     ):
+        read_options(activation, None, None, "auto")
         self.gate_proj = Linear(features, hidden_features, use_bias=False, **options)
         self.up_proj = Linear(features, hidden_features, use_bias=False, **options)
         self.down_proj = Linear(hidden_features, features, use_bias=False, **options)
         self.activation = activation
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        gate = self.gate_proj
+        x, gate, _ = self.gate_proj.operands(x)
+        x, up, _ = self.up_proj.operands(x)
         hidden = products.gated_linear(
-            x.astype(gate.dtype or jnp.result_type(x, gate.kernel.dtype)),
-            gate.kernel[...],
-            self.up_proj.kernel[...],
+            x,
+            gate,
+            up,
             activation=self.activation,
-            compute_dtype=gate.compute_dtype,
-            backend=gate.backend,
+            compute_dtype=self.gate_proj.compute_dtype or self.up_proj.compute_dtype,
+            precision=self.gate_proj.precision,
+            backend=self.gate_proj.backend,
         )
         return self.down_proj(hidden)
 
 
 class Embed(nnx.Embed):
-    """An `nnx.Embed` whose table may be compressed."""
+    """An `nnx.Embed` whose table may be compressed. A lookup decodes only the rows it needs."""
 
     compute_dtype: DTypeLike | None = None
     backend: str = "auto"
@@ -101,15 +122,16 @@ class Embed(nnx.Embed):
         table = self.embedding[...]
         if not isinstance(table, CompressedWeight | Wrapped):
             return super().__call__(inputs, out_sharding)
-        return products.columns(products.as_matrices(table, TABLE_AXES), inputs).astype(self.dtype)
+        return products.resharded(products.look_up(table, inputs).astype(self.dtype), out_sharding)
 
     def attend(self, query: jax.Array, out_sharding: Any = None) -> jax.Array:
         table = self.embedding[...]
         if not isinstance(table, CompressedWeight | Wrapped):
             return super().attend(query, out_sharding)
-        return products.linear(
-            query.astype(self.dtype),
+        logits = products.linear(
+            jnp.asarray(query, self.dtype),
             products.as_matrices(table, TABLE_AXES),
             compute_dtype=self.compute_dtype,
             backend=self.backend,
         )
+        return products.resharded(logits, out_sharding)

@@ -5,8 +5,8 @@ fake quantization and calibration reach a layer. Unwrapped kernels go straight t
 products.
 """
 
+import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -15,11 +15,12 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 import viva_jax as vj
+from viva_jax.ops.options import Activation, finish, read_options
 from viva_jax.weights.axes import Axes
+from viva_jax.weights.outputs import lookup_outputs
 from viva_jax.weights.weight import CompressedWeight
 
 Kernel: TypeAlias = "jax.Array | CompressedWeight | Wrapped"
-Activation: TypeAlias = str | Callable[[jax.Array], jax.Array] | None
 
 # An embedding table is `[tokens, features]`. As a tied head it sums over the features.
 TABLE_AXES = Axes.of((1, 1), in_axis=-1, out_axis=-2)
@@ -59,17 +60,31 @@ class Product:
     group_sizes: jax.Array | None = None
     compute_dtype: DTypeLike | None = None
     backend: str = "auto"
+    out_dtype: DTypeLike | None = None
 
     def __call__(self, x: jax.Array, w: Kernel) -> jax.Array:
-        if isinstance(w, Wrapped):
-            return w.multiply(x, self)
-        options: dict[str, Any] = {
-            "compute_dtype": choose_compute_dtype(self.compute_dtype, x, w),
-            "backend": self.backend,
-        }
-        if self.group_sizes is None:
-            return vj.linear(x, w, **options)
-        return vj.grouped_linear(x, w, self.group_sizes, **options)
+        return linear(
+            x,
+            w,
+            group_sizes=self.group_sizes,
+            compute_dtype=self.compute_dtype,
+            out_dtype=self.out_dtype,
+            backend=self.backend,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Promote:
+    """A `promote_dtype` hook that lets the kernel decide the dtype, but does not cast it."""
+
+    original: Callable[..., Any]
+
+    def __call__(self, arguments: tuple, **options: Any) -> tuple:
+        x, kernel, bias = arguments
+        if not isinstance(kernel, CompressedWeight | Wrapped):
+            return self.original(arguments, **options)
+        x, _, bias = self.original((x, jnp.zeros((), kernel.dtype), bias), **options)
+        return x, kernel, bias
 
 
 def choose_compute_dtype(asked: DTypeLike | None, x: jax.Array, *kernels: Any) -> DTypeLike | None:
@@ -94,8 +109,7 @@ def as_matrices(w: Kernel, axes: Axes) -> Kernel:
         return axes.fold(w)
     if w._axes != axes:
         raise ValueError(
-            f"this layer sums over other axes of its kernel than those that {w} was compressed "
-            "along; if it is a stack, slice it as the other parameters are sliced"
+            f"this layer sums over other axes of its kernel than {w} was compressed along"
         )
     return dataclasses.replace(w, _axes=Axes())
 
@@ -113,18 +127,21 @@ def linear(
     backend: str = "auto",
 ) -> jax.Array:
     """`vj.linear`, or with `group_sizes`, `vj.grouped_linear` without a bias."""
-    if isinstance(w, Wrapped):
-        y = Product(group_sizes, compute_dtype, backend)(x, w).astype(jnp.float32)
-        return _activate(y if bias is None else y + bias, activation).astype(out_dtype or x.dtype)
-    product = functools.partial(vj.linear, x, w, bias)
-    if group_sizes is not None:
-        product = functools.partial(vj.grouped_linear, x, w, group_sizes)
-    return product(
-        activation=activation,
-        compute_dtype=choose_compute_dtype(compute_dtype, x, w),
-        out_dtype=out_dtype,
-        backend=backend,
-    )
+    if group_sizes is None and w.ndim != 2:
+        raise stack_error(w)
+    with _precision(precision):
+        if isinstance(w, Wrapped):
+            y = w.multiply(x, Product(group_sizes, compute_dtype, backend, out_dtype))
+            return _finish([y if bias is None else y + bias], activation, out_dtype or x.dtype)
+        options: dict[str, Any] = {
+            "activation": activation,
+            "compute_dtype": choose_compute_dtype(compute_dtype, x, w),
+            "out_dtype": out_dtype,
+            "backend": backend,
+        }
+        if group_sizes is None:
+            return vj.linear(x, w, bias, **options)
+        return vj.grouped_linear(x, w, group_sizes, **options)
 
 
 def gated_linear(
@@ -135,28 +152,39 @@ def gated_linear(
     group_sizes: jax.Array | None = None,
     activation: Activation = "silu",
     compute_dtype: DTypeLike | None = None,
+    precision: Any = None,
     backend: str = "auto",
 ) -> jax.Array:
     """`vj.gated_linear`, or with `group_sizes`, its grouped form."""
-    if isinstance(gate, Wrapped) or isinstance(up, Wrapped):
-        product = Product(group_sizes, compute_dtype, backend)
-        gates = _activate(product(x, gate).astype(jnp.float32), activation)
-        return (gates * product(x, up)).astype(x.dtype)
-    options: dict[str, Any] = {
-        "activation": activation,
-        "compute_dtype": choose_compute_dtype(compute_dtype, x, gate, up),
-        "backend": backend,
-    }
-    if group_sizes is None:
-        return vj.gated_linear(x, gate, up, **options)
-    return vj.grouped_gated_linear(x, gate, up, group_sizes, **options)
+    if group_sizes is None and gate.ndim != 2:
+        raise stack_error(gate)
+    with _precision(precision):
+        if isinstance(gate, Wrapped) or isinstance(up, Wrapped):
+            product = Product(group_sizes, compute_dtype, backend)
+            return _finish([product(x, gate), product(x, up)], activation, x.dtype)
+        options: dict[str, Any] = {
+            "activation": activation,
+            "compute_dtype": choose_compute_dtype(compute_dtype, x, gate, up),
+            "backend": backend,
+        }
+        if group_sizes is None:
+            return vj.gated_linear(x, gate, up, **options)
+        return vj.grouped_linear(x, gate, group_sizes, up=up, **options)
 
 
 def columns(w: Kernel, ids: jax.Array) -> jax.Array:
     """Columns `[*ids.shape, in]` of one matrix `[in, out]`."""
     if isinstance(w, Wrapped):
         return w.columns(ids)
-    return jnp.take(vj.decompress(w).T, ids, axis=0)
+    return lookup_outputs(w, ids) if isinstance(w, CompressedWeight) else jnp.take(w.T, ids, axis=0)
+
+
+def look_up(table: Kernel, ids: jax.Array) -> jax.Array:
+    """Rows `[*ids.shape, features]` of an embedding table."""
+    ids = jnp.asarray(ids)
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise ValueError(f"an embedding takes integers, not {ids.dtype}")
+    return columns(as_matrices(table, TABLE_AXES), ids)
 
 
 def resharded(y: jax.Array, out_sharding: Any) -> jax.Array:
@@ -164,9 +192,23 @@ def resharded(y: jax.Array, out_sharding: Any) -> jax.Array:
     return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
 
 
-def _activate(y: jax.Array, activation: Activation) -> jax.Array:
-    if activation is None:
-        return y
-    if activation == "gelu_exact":
-        return jax.nn.gelu(y, approximate=False)
-    return activation(y) if callable(activation) else getattr(jax.nn, activation)(y)
+def stack_error(w: Kernel) -> ValueError:
+    """For a layer whose kernel should have been sliced on the way to it."""
+    return ValueError(
+        f"a layer was called with a stack of kernels {w.shape}; wherever scan or vmap slices "
+        "nnx.Param, let it slice vj.nn.Compressed too"
+    )
+
+
+def _precision(precision: Any) -> contextlib.AbstractContextManager:
+    if precision is None:
+        return contextlib.nullcontext()
+    precision = precision[0] if isinstance(precision, tuple) else precision
+    if isinstance(precision, jax.lax.Precision):
+        precision = precision.name.lower()
+    return jax.default_matmul_precision(getattr(precision, "name", precision))
+
+
+def _finish(sums: list[jax.Array], activation: Activation, dtype: DTypeLike) -> jax.Array:
+    read_options(activation, None, None, "auto")
+    return finish([y.astype(jnp.float32) for y in sums], activation, dtype)

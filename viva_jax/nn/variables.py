@@ -5,6 +5,7 @@ from typing import Any
 import jax
 from flax import nnx
 
+from viva_jax.weights.sharding import leaf_shardings
 from viva_jax.weights.weight import CompressedWeight
 
 
@@ -25,8 +26,39 @@ class Compressed(WholeValue, nnx.Variable):
     """Holds a `CompressedWeight`, which `variable[...]` returns.
 
     It is not an `nnx.Param`, so `nnx.grad` and optimizers pass it by. Sharding annotations
-    describe the axes of the dense array that it stands for.
+    describe the axes of the dense array that it stands for, and `nnx.get_partition_spec` and
+    `nnx.get_named_sharding` translate them for each of the weight's leaves.
     """
+
+    # Flax takes every value for one array. It puts a spec, or a shape with a sharding, in its
+    # place through these two methods, and each is then spread over the leaves.
+
+    def replace(self, *value: Any, **updates: Any) -> Any:
+        return super().replace(*map(self._spread, value), **updates)
+
+    def set_value(self, value: Any, **options: Any) -> None:
+        super().set_value(self._spread(value), **options)
+
+    def _spread(self, value: Any) -> Any:
+        weight = self.get_raw_value()
+        if not isinstance(weight, CompressedWeight):
+            return value
+        if isinstance(value, jax.sharding.PartitionSpec):
+            return leaf_shardings(weight, value)
+        if isinstance(value, jax.ShapeDtypeStruct) and value.shape == weight.shape:
+            return abstract_on(weight, value.sharding)
+        return value
+
+
+def abstract_on(weight: Any, sharding: jax.sharding.Sharding | None) -> Any:
+    """The shapes of a weight's leaves, laid out as `sharding` lays out the dense array."""
+    if sharding is None:
+        return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), weight)
+    return jax.tree.map(
+        lambda a, placed: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=placed),
+        weight,
+        leaf_shardings(weight, sharding),
+    )
 
 
 def holding(weight: CompressedWeight | jax.Array, like: nnx.Variable) -> nnx.Variable:

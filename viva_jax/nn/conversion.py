@@ -1,0 +1,132 @@
+"""Compressing an NNX model, and the way back."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from flax import nnx
+from jax.typing import DTypeLike
+
+from viva_jax.nn import editing, hooks, selection
+from viva_jax.nn.editing import Model
+from viva_jax.nn.finding import Layer, find_layers
+from viva_jax.nn.report import Summary, compute_notes, row_of
+from viva_jax.nn.selection import Job, Result
+from viva_jax.nn.variables import holding
+from viva_jax.ops.options import read_options
+from viva_jax.weights.quantize import decompress as decompress_weight
+from viva_jax.weights.rules import RecipeSpec, Rules
+from viva_jax.weights.weight import CompressedWeight
+
+
+def compress(
+    model: Model,
+    recipe: RecipeSpec,
+    calibration: Iterable[Any] | None = None,
+    inplace: bool = False,
+    *,
+    compute_dtype: DTypeLike | None = None,
+    backend: str | None = None,
+    report: Callable[[Summary], Any] | None = None,
+) -> Model:
+    """Returns the model with the kernels of its linear layers compressed.
+
+    That covers `nnx.Linear`, `LinearGeneral` and `Einsum`, and so attention, stacks of them, and
+    this package's layers. An `Embed`, and a head tied to it, is compressed only if a rule names
+    it. Layers keep their class, path and sharding annotations, and shared kernels stay shared.
+
+    Args:
+        model: Any NNX model. An abstract one gives an abstract result, to restore a file into.
+        recipe: A `Recipe`, a short name such as "int4", or rules by path, where the first match
+            wins: `{"*lm_head*": None, "*": "int4"}`.
+        calibration: Batches of the model's inputs, for a recipe whose method needs data.
+        inplace: Changes `model` itself, and lets go of each dense kernel as it is replaced.
+            Otherwise the result is a copy, which shares the arrays that did not change.
+        compute_dtype: What compressed layers round their inputs to. By default float32 inputs
+            become bfloat16 on a GPU, where the kernels need that, and all others stay.
+        backend: "auto" (a layer's default), "pallas" or "xla", as in `linear`.
+        report: Called with a `Summary` that has each layer's error; `print` will do.
+
+    Raises:
+        ValueError: If a rule matches nothing, no layer can be compressed, a weight is not finite
+            or is compressed already, or calibration is missing. No weight has changed by then.
+    """
+    options = layer_options(compute_dtype, backend)
+    rules = Rules(recipe)
+    with editing.editing(model, inplace) as target:
+        layers, rules = find_layers_for(target, rules)
+        jobs, skipped = selection.select(layers, rules)
+        selection.check_jobs(jobs, calibration)
+        for layer, _ in jobs:
+            if getattr(editing.variable_of(layer), "adds_weights", False):
+                raise ValueError(
+                    f"{layer.path} has an adapter; compress before add_lora, or after merge_lora"
+                )
+        by_path = {layer.path: layer for layer in layers}
+        rows = {path: row_of(layer, note=skipped.get(path)) for path, layer in by_path.items()}
+        results = selection.compress_jobs(jobs, lambda jobs: _calibrate(target, jobs, calibration))
+        for path, weight, note in results:
+            layer = by_path[path]
+            original = layer.kernel if report else None
+            editing.install(layer, weight, **options)
+            layer.kernel = editing.variable_of(layer).get_value()  # the last hold on the dense one
+            rows[path] = row_of(layer, original, note or "")
+    if report is not None:
+        kernels = (layer.kernel for layer in by_path.values())
+        report(Summary(tuple(rows.values()), compute_notes(kernels, compute_dtype)))
+    return target
+
+
+def decompress(model: Model, *, inplace: bool = False) -> Model:
+    """Returns the model with each compressed kernel as a dense, trainable `nnx.Param` again."""
+    with editing.editing(model, inplace) as target:
+        for layer in find_layers(target):
+            if isinstance(layer.kernel, CompressedWeight):
+                variable = editing.variable_of(layer)
+                dense = holding(decompress_weight(layer.kernel), hooks.base_variable(variable))
+                if isinstance(variable, hooks.KernelModule):
+                    variable.base = dense
+                else:
+                    editing.replace_variable(layer, dense)
+    return target
+
+
+def summary(model: nnx.Module, original: nnx.Module | None = None) -> Summary:
+    """Lists each layer's recipe and size, and its error if the `original` model is given."""
+    layers = _separate_layers(model)
+    before = {} if original is None else {a.path: a.kernel for a in _separate_layers(original)}
+    if original is not None and not any(layer.path in before for layer in layers):
+        raise ValueError("model and original have no layer in common")
+    asked = (hooks.compute_dtype_of(a.holders[0][0]) for a in layers if a.holders)
+    return Summary(
+        tuple(row_of(layer, before.get(layer.path)) for layer in layers),
+        compute_notes(
+            (layer.kernel for layer in layers), next((d for d in asked if d is not None), None)
+        ),
+    )
+
+
+def layer_options(compute_dtype: DTypeLike | None, backend: str | None) -> dict[str, Any]:
+    """Checks the options that conversion gives to layers, and keeps those that were set."""
+    checked, _ = read_options(None, compute_dtype, None, "auto" if backend is None else backend)
+    options = {"compute_dtype": checked.compute_dtype, "backend": backend}
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def find_layers_for(model: Any, rules: Rules) -> tuple[list[Layer], Rules]:
+    """The layers and the rules, after the model has had its say, such as to untie a named head."""
+    if hasattr(model, "resolve_rules"):
+        rules = Rules(model.resolve_rules(rules))
+    return find_layers(model), rules
+
+
+def _separate_layers(model: nnx.Module) -> list[Layer]:
+    with editing.editing(model, inplace=False) as copy:
+        return find_layers(copy)
+
+
+def _calibrate(model: Any, jobs: list[Job], batches: Any) -> Iterable[Result]:
+    if hasattr(model, "calibrated_weights"):
+        return model.calibrated_weights(jobs, batches)
+    from viva_jax.nn.calibrate import calibrate
+
+    return calibrate(lambda observer, paths: editing.observe(model, observer, paths), jobs, batches)

@@ -1,0 +1,145 @@
+"""The table of a model's layers: recipe, size and error, or why one stayed dense."""
+
+import dataclasses
+import html
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from viva_jax.nn import products
+from viva_jax.nn.finding import Layer
+from viva_jax.nn.selection import UNNAMED_EMBEDDING
+from viva_jax.weights.quantize import decompress
+from viva_jax.weights.stats import compression_stats
+from viva_jax.weights.weight import CompressedWeight
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One layer of a `Summary`.
+
+    Attributes:
+        path: What rules call it.
+        shape: Of its kernel.
+        recipe: Such as "int4/128+2:4", with the group size after the slash; else its dtype.
+        original_bytes: The kernel's size before.
+        nbytes: Its size now.
+        error: The norm of the change over that of the original; None if that is not at hand.
+        note: Why it stayed as it was, or a remark from calibration.
+    """
+
+    path: str
+    shape: tuple[int, ...]
+    recipe: str
+    original_bytes: int
+    nbytes: int
+    error: float | None
+    note: str
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Summary:
+    """A model's kernels, as `rows`, and `notes` on how they are multiplied. It prints as a table."""
+
+    rows: tuple[Row, ...]
+    notes: tuple[str, ...] = ()
+
+    @property
+    def original_bytes(self) -> int:
+        return sum(row.original_bytes for row in self.rows)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(row.nbytes for row in self.rows)
+
+    def _cells(self) -> list[tuple[str, ...]]:
+        cells = [("layer", "shape", "recipe", "bytes before", "bytes now", "error", "note")]
+        for row in self.rows:
+            error = "" if row.error is None else f"{row.error:.2%}"
+            sizes = f"{row.original_bytes:,}", f"{row.nbytes:,}"
+            shape = "x".join(map(str, row.shape))
+            cells.append((row.path, shape, row.recipe, *sizes, error, row.note))
+        share = f"{self.nbytes / self.original_bytes:.1%} of the size" if self.nbytes else ""
+        return [
+            *cells,
+            ("total", "", "", f"{self.original_bytes:,}", f"{self.nbytes:,}", "", share),
+        ]
+
+    def __repr__(self) -> str:
+        cells = self._cells()
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        lines = (
+            "  ".join(f"{c:{side}{w}}" for c, side, w in zip(row, "<<<>>><", widths, strict=True))
+            for row in cells
+        )
+        return "\n".join([*map(str.rstrip, lines), *self.notes])
+
+    def _repr_html_(self) -> str:
+        rows = (
+            "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row)
+            for i, row in enumerate(self._cells())
+            for tag in ["td" if i else "th"]
+        )
+        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
+        return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>{notes}"
+
+
+def row_of(layer: Layer, original: Any = None, note: str | None = None) -> Row:
+    """Describes the layer's kernel, against the `original` that it was made from if given."""
+    w = layer.kernel
+    if note is None and not isinstance(w, CompressedWeight):
+        note = layer.obstacle or (UNNAMED_EMBEDDING if layer.kind == "embedding" else None)
+    before = w if original is None else original
+    return Row(
+        layer.path,
+        tuple(w.shape),
+        _recipe_name(w),
+        _dense_bytes(before),
+        w.nbytes if isinstance(w, CompressedWeight) else _dense_bytes(w),
+        _error(original, w),
+        note or "",
+    )
+
+
+def compute_notes(kernels: Iterable[Any], asked: DTypeLike | None) -> tuple[str, ...]:
+    """Says what products round their inputs to, where a user might not expect it."""
+    compressed = [w for w in kernels if isinstance(w, CompressedWeight)]
+    notes = []
+    if compressed and asked is not None:
+        notes.append(f"Compressed layers compute in {jnp.dtype(asked)}.")
+    elif compressed and products.on_gpu():
+        notes.append(
+            "Compressed layers round float32 inputs to bfloat16, as the GPU kernels need; "
+            "compute_dtype=jnp.float32 keeps them, on XLA."
+        )
+    if products.on_gpu() and any(w.format is None and w.dtype == jnp.float32 for w in compressed):
+        notes.append('Float32 2:4 weights run on XLA; "bfloat16+2:4" runs on the kernels.')
+    return tuple(notes)
+
+
+def _recipe_name(w: Any) -> str:
+    if not isinstance(w, CompressedWeight):
+        return str(w.dtype)
+    name = (w.format or str(w.dtype)) + (f"/{w.group_size}" if w.group_size else "")
+    name += f"+{w.sparsity}" if w.sparsity else ""
+    name += "" if w.symmetric else ", zero points"
+    return name + (f", {w.input_format} inputs" if w.input_format else "")
+
+
+def _dense_bytes(w: Any) -> int:
+    return math.prod(w.shape) * w.dtype.itemsize
+
+
+def _error(original: Any, w: Any) -> float | None:
+    leaves = jax.tree.leaves((original, w))
+    if original is None or any(
+        isinstance(a, jax.ShapeDtypeStruct | jax.core.Tracer) for a in leaves
+    ):
+        return None
+    if original is w:
+        return None
+    return 10 ** (-compression_stats(decompress(original), w).snr_db / 20)

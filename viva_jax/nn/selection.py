@@ -1,0 +1,119 @@
+"""Which layers a recipe applies to, and what it makes of them; the same for NNX and Linen."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+
+from viva_jax.nn.finding import Layer
+from viva_jax.nn.variables import abstract_on
+from viva_jax.weights.checks import require_finite
+from viva_jax.weights.compress import apply_recipe
+from viva_jax.weights.recipe import Recipe
+from viva_jax.weights.rules import Rules
+from viva_jax.weights.weight import CompressedWeight
+
+Job = tuple[Layer, Recipe]
+Result = tuple[str, Any, str | None]  # a layer's path, its new weight, and a remark
+
+UNNAMED_EMBEDDING = "an embedding, which no rule names"
+
+
+def select(layers: Sequence[Layer], rules: Rules) -> tuple[list[Job], dict[str, str]]:
+    """Returns each layer that the rules give a recipe, and by path, why the others get none.
+
+    Raises:
+        ValueError: If a rule matches nothing, or there is no layer that could be changed.
+    """
+    if not layers:
+        raise ValueError("the model has no linear layer")
+    rules.require_matches(path for layer in layers for path in layer.paths)
+    jobs, skipped, blocked = [], {}, []
+    for layer in layers:
+        patterns = [rules.pattern_for(path) for path in layer.paths]
+        winner = next((pattern for pattern in rules.rules if pattern in patterns), None)
+        recipe = None if winner is None else rules.rules[winner]
+        named = winner is not None and rules.names(layer.paths[patterns.index(winner)])
+        if recipe is None:
+            skipped[layer.path] = f"left by the rule {winner!r}" if winner else "no rule matches"
+        elif layer.kind == "embedding" and not named:
+            skipped[layer.path] = UNNAMED_EMBEDDING
+        elif layer.obstacle is not None:
+            skipped[layer.path] = layer.obstacle
+            if layer.kind != "other" or named:
+                blocked.append(layer.path)
+        else:
+            jobs.append((layer, recipe))
+    if not jobs and all(layer.obstacle for layer in layers):
+        raise ValueError(f"no layer can be changed: {_listed(list(skipped), skipped)}")
+    if blocked:
+        warnings.warn(f"some layers stay as they are: {_listed(blocked, skipped)}", stacklevel=4)
+    return jobs, skipped
+
+
+def _listed(paths: list[str], reasons: dict[str, str]) -> str:
+    more = f", and {len(paths) - 3} more" if len(paths) > 3 else ""
+    return ", ".join(f"{path} ({reasons[path]})" for path in paths[:3]) + more
+
+
+def check_jobs(jobs: Sequence[Job], calibration: Iterable[Any] | None) -> None:
+    """Raises, before any weight has been replaced, what would otherwise be raised midway."""
+    for layer, recipe in jobs:
+        if calibration is None and _needs_data(layer, recipe):
+            raise ValueError(
+                f"{layer.path}: method={recipe.method!r} needs data; pass calibration=batches"
+            )
+        if isinstance(layer.kernel, CompressedWeight):
+            _round(layer, recipe, jax.eval_shape(lambda w: w, layer.kernel))
+        elif not is_abstract(layer.kernel):
+            require_finite(layer.kernel, layer.path)
+            if recipe.format == "float16":  # it may overflow
+                _round(layer, recipe, layer.kernel)
+            elif _is_split(layer.kernel):  # a shard may cut a block
+                _round(layer, recipe, abstract_on(layer.kernel, layer.kernel.sharding))
+    if calibration is not None and all(recipe.method == "nearest" for _, recipe in jobs):
+        warnings.warn(
+            "calibration is not used, since method='nearest' needs no data; "
+            "try Recipe(..., method='gptq')",
+            stacklevel=4,
+        )
+
+
+def compress_jobs(
+    jobs: Sequence[Job], calibrate: Callable[[list[Job]], Iterable[Result]]
+) -> Iterator[Result]:
+    """Yields the new weights one by one, the calibrated first: they must see a dense model."""
+    calibrated = [job for job in jobs if _needs_data(*job)]
+    rounded = [job for job in jobs if not _needs_data(*job)]
+    if calibrated:
+        yield from calibrate(calibrated)
+    for layer, recipe in rounded:
+        yield layer.path, _round(layer, recipe, layer.kernel), None
+
+
+def is_abstract(weight: Any) -> bool:
+    """Whether a weight is only shapes and dtypes."""
+    return any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(weight))
+
+
+def _is_split(kernel: Any) -> bool:
+    sharding = None if isinstance(kernel, jax.core.Tracer) else getattr(kernel, "sharding", None)
+    return isinstance(sharding, jax.sharding.NamedSharding) and not sharding.is_fully_replicated
+
+
+def _needs_data(layer: Layer, recipe: Recipe) -> bool:
+    return recipe.method != "nearest" and not is_abstract(layer.kernel)
+
+
+def _round(layer: Layer, recipe: Recipe, kernel: Any) -> Any:
+    recipe = dataclasses.replace(recipe, method="nearest")
+    axes: Any = {"in_axis": layer.in_axis, "out_axis": layer.out_axis}
+    if not isinstance(kernel, jax.ShapeDtypeStruct):
+        return apply_recipe(kernel, recipe, **axes, name=layer.path)
+    weight = apply_recipe(abstract_on(kernel, None), recipe, **axes, name=layer.path)
+    try:
+        return abstract_on(weight, kernel.sharding)
+    except ValueError as error:
+        raise ValueError(f"{layer.path}: {error}") from None
