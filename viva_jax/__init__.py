@@ -1,8 +1,10 @@
 """Smaller weights and faster matrix products for JAX."""
 
-import importlib
 from types import ModuleType
 
+from viva_jax.checkpoints.reader import import_weights
+from viva_jax.checkpoints.saving import load, save
+from viva_jax.extras import import_extra
 from viva_jax.ops.explain import explain
 from viva_jax.ops.gemm import gemm
 from viva_jax.ops.linear import gated_linear, linear
@@ -23,10 +25,13 @@ __all__ = [
     "explain",
     "gated_linear",
     "gemm",
+    "import_weights",
     "leaf_shardings",
     "linear",
+    "load",
     "prune",
     "quantize",
+    "save",
     "shard",
 ]
 
@@ -37,16 +42,7 @@ _ON_DEMAND = {"linen": "flax", "models": "models", "nn": "flax", "training": "fl
 def __getattr__(name: str) -> ModuleType:
     if name not in _ON_DEMAND:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    try:
-        return importlib.import_module(f"{__name__}.{name}")
-    except ModuleNotFoundError as error:
-        if (error.name or __name__).startswith(__name__):
-            raise
-        raise ModuleNotFoundError(
-            f"{__name__}.{name} needs {error.name}; in a clone of viva-jax, run "
-            f'pip install ".[{_ON_DEMAND[name]}]"',
-            name=error.name,
-        ) from error
+    return import_extra(f"{__name__}.{name}", _ON_DEMAND[name])
 
 
 def __dir__() -> list[str]:
