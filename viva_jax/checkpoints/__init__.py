@@ -1,0 +1,1 @@
+"""Files: our own, those of other tools, and exports for them."""

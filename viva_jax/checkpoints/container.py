@@ -1,0 +1,170 @@
+"""The safetensors container: a little-endian length, a JSON header, then the tensors' bytes.
+
+The safetensors library cannot hand 8-bit floats to NumPy, maps whole files into memory, and
+writes only tensors that are all in memory at once. So files are read and written here.
+"""
+
+import dataclasses
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from viva_jax.checkpoints.documents import Fields, brief, parse_json, require_json_size
+
+DTYPES = {
+    tag: jnp.dtype(name)
+    for tag, name in {
+        "BOOL": "bool",
+        **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+        **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+        **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+        "BF16": "bfloat16",
+        "F8_E4M3": "float8_e4m3fn",
+        "F8_E5M2": "float8_e5m2",
+        "F8_E8M0": "float8_e8m0fnu",
+        "C64": "complex64",
+    }.items()
+}
+TAGS = {dtype: tag for tag, dtype in DTYPES.items()}
+METADATA = "__metadata__"
+MAX_RANK = 32
+_ALIGNMENT = 64  # the CPU backend adopts a buffer that is aligned like this without copying it
+
+
+class Spec(NamedTuple):
+    """The shape and dtype of a stored tensor."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    """A tensor in a file, not yet read. `stamp` identifies the file that the header came from."""
+
+    file: Path
+    name: str
+    spec: Spec
+    start: int
+    stamp: tuple[int, ...]
+
+    def read(self) -> np.ndarray:
+        size = self.spec.nbytes
+        space = np.empty(size + _ALIGNMENT, np.uint8)
+        data = space[-space.ctypes.data % _ALIGNMENT :][:size]
+        with open(self.file, "rb") as stream:
+            stream.seek(self.start)
+            if stream.readinto(data.data) != size or _stamp(stream) != self.stamp:
+                raise OSError(f"{self.file} changed before {self.name!r} was read; open it again")
+        return data.view(self.spec.dtype).reshape(self.spec.shape)
+
+    def error(self, problem: str) -> ValueError:
+        return ValueError(f"{self.file}: tensor {brief(self.name)} {problem}")
+
+
+def read_header(file: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Returns a file's tensors and metadata, having checked that they account for every byte."""
+    if file.exists() and not file.is_file():
+        raise OSError(f"{file} is not a regular file")
+    with open(file, "rb") as stream:
+        stamp, size, head = _stamp(stream), os.fstat(stream.fileno()).st_size, stream.read(9)
+        length = int.from_bytes(head[:8], "little")
+        if head[8:] != b"{":
+            raise ValueError(f"{file} is not a safetensors file: {_impostor(head)}")
+        require_json_size(length, f"{file}: the header")
+        if 8 + length > size:
+            raise ValueError(f"{file} is truncated: {size:,} bytes, with a header of {length:,}")
+        stream.seek(8)
+        header = parse_json(stream.read(length), f"{file}: the header")
+    metadata = Fields(header, f"{file}: the header").get(METADATA, dict, {})
+    if not all(isinstance(value, str) for value in metadata.values()):
+        raise ValueError(f"{file}: {METADATA} may hold only strings, not {brief(metadata)}")
+    tensors = {}
+    for name, values in header.items():
+        if name != METADATA:
+            spec, offset = _read_spec(Fields(values, f"{file}: tensor {brief(name)}"))
+            tensors[name] = Tensor(file, name, spec, 8 + length + offset, stamp)
+    end = 8 + length
+    for tensor in sorted(tensors.values(), key=lambda t: (t.start, t.spec.nbytes)):
+        if tensor.start != end:
+            raise tensor.error(
+                f"starts at byte {tensor.start:,}, but what precedes ends at {end:,}"
+            )
+        end += tensor.spec.nbytes
+        if end > size:
+            raise tensor.error(f"ends at byte {end:,}, but the file is truncated at {size:,}")
+    if end != size:
+        raise ValueError(f"{file} ends in {size - end:,} bytes that belong to no tensor")
+    return tensors, metadata
+
+
+def write_tensors(
+    stream: BinaryIO,
+    specs: Mapping[str, Spec],
+    arrays: Iterable[tuple[str, np.ndarray]],
+    metadata: Mapping[str, str],
+) -> None:
+    """Writes a whole file. `arrays` yields each tensor of `specs`, in any order, one at a time."""
+    header: dict[str, object] = {METADATA: dict(metadata)}
+    offsets, end = {}, 0
+    # With the widest types first every tensor is aligned, although no gaps are allowed.
+    for name, spec in sorted(specs.items(), key=lambda item: -item[1].dtype.itemsize):
+        offsets[name], end = end, end + spec.nbytes
+        span = [offsets[name], end]
+        header[name] = {"dtype": TAGS[spec.dtype], "shape": spec.shape, "data_offsets": span}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    require_json_size(len(text), f"the header for these {len(specs):,} tensors")
+    stream.write(len(text).to_bytes(8, "little") + text)
+    for name, array in arrays:
+        if (found := Spec(array.shape, array.dtype)) != specs[name]:
+            raise ValueError(f"{name} is {found}, but was announced as {specs[name]}")
+        stream.seek(8 + len(text) + offsets.pop(name))
+        stream.write(as_bytes(array).data)
+    if offsets:
+        raise ValueError(f"no data came for {brief(list(offsets))}")
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    """The array's bytes in row-major order, as flat uint8."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def _read_spec(fields: Fields) -> tuple[Spec, int]:
+    dtype = DTYPES[fields.choice("dtype", tuple(DTYPES))]
+    shape, span = fields.list("shape", int), fields.list("data_offsets", int)
+    # An empty tensor takes no bytes, so nothing else bounds its other axes.
+    if len(shape) > MAX_RANK or min(shape, default=0) < 0 or math.prod(filter(None, shape)) >> 56:
+        raise fields.refuse("shape", "no array has that shape")
+    spec = Spec(tuple(shape), dtype)
+    if len(span) != 2 or not 0 <= span[0] < 2**63 or span[1] - span[0] != spec.nbytes:
+        raise fields.refuse("data_offsets", f"{spec} takes {spec.nbytes:,} bytes")
+    return spec, span[0]
+
+
+def _stamp(stream: BinaryIO) -> tuple[int, ...]:
+    status = os.fstat(stream.fileno())
+    return status.st_size, status.st_mtime_ns
+
+
+def _impostor(head: bytes) -> str:
+    if len(head) < 9:
+        return f"it is truncated to {len(head)} bytes"
+    if head.startswith(b"version h"):
+        return "it is a Git LFS pointer; run `git lfs pull`"
+    if head.startswith((b"PK", b"\x80")):
+        return "it looks like a zip archive or a pickle, which are never opened"
+    return f"it begins with {head!r}"

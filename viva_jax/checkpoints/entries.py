@@ -1,0 +1,61 @@
+"""One weight of a checkpoint, described but not yet read."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from viva_jax.checkpoints.container import Tensor
+from viva_jax.weights.axes import Axes
+from viva_jax.weights.weight import Encoding
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """An array, or the several tensors that make up a compressed weight.
+
+    Attributes:
+        shape: Of what `fetch` returns.
+        dtype: Likewise.
+        tensors: What it is stored as, the main one first.
+        fetch: Reads it: an array stays on the host, and a compressed weight is packed.
+        encoding: None for a plain array.
+        axes: Those of a compressed weight.
+    """
+
+    shape: tuple[int, ...]
+    dtype: Any
+    tensors: tuple[Tensor, ...]
+    fetch: Callable[[], Any]
+    encoding: Encoding | None = None
+    axes: Axes = dataclasses.field(default_factory=Axes)
+
+    @property
+    def compressed(self) -> bool:
+        return self.encoding is not None
+
+    @property
+    def file(self) -> Path:
+        return self.tensors[0].file
+
+    @property
+    def nbytes(self) -> int:
+        """Its size on disk."""
+        return sum(tensor.spec.nbytes for tensor in self.tensors)
+
+
+def dense_entry(tensor: Tensor, *, transpose: bool = False) -> Entry:
+    shape, dtype = tensor.spec
+    if transpose:  # a view: `device_put` transposes faster than NumPy
+        return Entry(shape[::-1], dtype, (tensor,), lambda: tensor.read().T)
+    return Entry(shape, dtype, (tensor,), tensor.read)
+
+
+def describe(encoding: Encoding) -> str:
+    """Such as "int4+2:4, groups of 128"."""
+    facts = ["+".join(filter(None, (encoding.format, encoding.sparsity)))]
+    if encoding.group_size:
+        facts.append(f"groups of {encoding.group_size}")
+    if encoding.input_format:
+        facts.append(f"{encoding.input_format} inputs")
+    return ", ".join(facts)

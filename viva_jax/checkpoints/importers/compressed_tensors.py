@@ -1,0 +1,219 @@
+"""The tensors of a compressed-tensors checkpoint. Every matrix there is `[out, in]`."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from viva_jax.checkpoints.container import Tensor
+from viva_jax.checkpoints.documents import Fields
+from viva_jax.checkpoints.importers.floats import (
+    CACHE_SCALES,
+    UNQUANTIZED_CACHE,
+    UNQUANTIZED_INPUTS,
+)
+from viva_jax.checkpoints.importers.layers import (
+    Arrays,
+    Layer,
+    Pool,
+    byte_codes,
+    count_groups,
+    is_table,
+    read_permutation,
+    unpack_fields,
+)
+from viva_jax.checkpoints.importers.scales import E4M3, E8M0, SCALAR, Scales, read_global_scale
+from viva_jax.checkpoints.importers.schemes import BYTES, Scheme, Targets, read_schemes
+from viva_jax.weights.weight import FLOAT_DTYPES, Encoding
+
+_SCALE_DTYPES = {"nvfp4": (E4M3,), "mxfp4": ("uint8", E8M0)}
+_ACTIVATION_TENSORS = [
+    f"{side}_{what}"
+    for side in ("input", "output")
+    for what in ("scale", "zero_point", "global_scale")
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Codes:
+    """A layer's main tensor. `read` gives `Parts.codes`, and `Parts.mask` if one is stored."""
+
+    tensor: Tensor
+    rows: int
+    columns: int
+    read: Callable[[], Arrays]
+
+
+def import_compressed_tensors(pool: Pool, config: Fields) -> None:
+    schemes, skipped = read_schemes(config, pool.ignored), Targets(config, "ignore")
+    sparsity = config.child("sparsity_config")
+    bitmasks = sparsity.choice("format", ("dense", "sparse-24-bitmask"), "dense") != "dense"
+    pruned, unpruned = Targets(sparsity, "targets"), Targets(sparsity, "ignore")
+    zeros_in_place = not bitmasks and sparsity.values.get("sparsity_structure") == "2:4"
+    for layer in pool.layers("weight", "weight_scale", "weight_packed", "bitmask"):
+        scheme = max(schemes, key=lambda s: s.targets.rank(layer.name), default=None)
+        if scheme and (skipped.rank(layer.name) or not scheme.targets.rank(layer.name)):
+            scheme = None
+        sparse = zeros_in_place and pruned.rank(layer.name) > 0 and not unpruned.rank(layer.name)
+        if layer.has("bitmask") and not bitmasks:
+            raise layer.marker.error("is part of a sparse layer, but no sparsity_config says so")
+        if layer.has("weight_scale") or layer.has("weight_packed"):
+            if scheme is None:
+                raise layer.marker.error(
+                    f"is part of a quantized layer, which {config.where} ignores or does not target"
+                )
+            _quantized_layer(layer, scheme, sparse)
+        elif layer.has("bitmask") or (sparse and _is_linear(layer.marker)):
+            _pruned_layer(layer)
+    pool.ignore(_ACTIVATION_TENSORS, UNQUANTIZED_INPUTS)
+    pool.ignore((*CACHE_SCALES, "k_zero_point", "v_zero_point"), UNQUANTIZED_CACHE)
+
+
+def _is_linear(weight: Tensor) -> bool:
+    return len(weight.spec.shape) == 2 and not is_table(weight.name)
+
+
+def _pruned_layer(layer: Layer) -> None:
+    codes = _unpacked_codes(layer, FLOAT_DTYPES, Tensor.read)
+
+    def read() -> Arrays:
+        arrays = codes.read()
+        if "mask" not in arrays:
+            arrays["mask"] = _mask_of(arrays["codes"] != 0, codes.tensor)
+        return arrays
+
+    encoding = Encoding(codes.tensor.spec.dtype.name, sparsity="2:4")
+    layer.add(codes.rows, codes.columns, encoding, read)
+
+
+def _quantized_layer(layer: Layer, scheme: Scheme, sparse: bool) -> None:
+    masked, format, group_size = layer.has("bitmask"), scheme.format, scheme.tiling.inputs
+    codes = _quantized_codes(layer, scheme)
+    rows, columns = codes.rows, codes.columns
+    dtypes = ("uint8", E8M0) if scheme.packing == "mxfp8-quantized" else _SCALE_DTYPES.get(format)
+    scales = scheme.tiling.take(layer, "weight_scale", rows, columns, dtypes or ())
+    read_zeros = _zero_points(layer, scheme, scales, rows)
+    factor = g_idx = None
+    if format == "nvfp4":
+        factor = layer.take("weight_global_scale", ("float32",), *SCALAR)
+    if not masked and (scheme.shuffled or layer.has("weight_g_idx")):
+        g_idx = layer.take("weight_g_idx", ("int32", "int64"), (rows,))
+        sparse = False  # sorting the inputs into groups breaks up the runs of four
+
+    def read() -> Arrays:
+        arrays = codes.read() | {"scales": scales.read(), "zeros": read_zeros()}
+        if factor is not None:
+            arrays["channel_scales"] = read_global_scale(factor, columns, divides=True)
+        # A g_idx of -1 throughout is a buffer that was never filled in.
+        if g_idx is not None and (scheme.shuffled or (g_idx.read() != -1).any()):
+            order = arrays["permutation"] = read_permutation(g_idx, group_size)
+            arrays["codes"] = arrays["codes"] if order is None else arrays["codes"][order]
+        if sparse:
+            arrays["mask"] = _mask_of(_is_nonzero(arrays, scheme), codes.tensor)
+        return arrays
+
+    sparsity = "2:4" if masked or sparse else None
+    dtype = layer.dtype(scales.tensor)
+    encoding = Encoding(dtype, format, sparsity, group_size, scales.dtype, scheme.input_format)
+    layer.add(rows, columns, encoding, read)
+
+
+def _quantized_codes(layer: Layer, scheme: Scheme) -> _Codes:
+    if scheme.packing in BYTES:
+        dtype = E4M3 if scheme.format == "fp8" else "int8"
+        return _unpacked_codes(layer, (dtype,), _int4 if scheme.format == "int4" else byte_codes)
+    if scheme.packing != "pack-quantized":
+        pairs = layer.take("weight_packed", ("uint8",), (None, None))
+        columns, rows = pairs.spec.shape[0], 2 * pairs.spec.shape[1]
+        return _Codes(pairs, rows, columns, lambda: {"codes": unpack_fields(pairs.read(), 4).T})
+    bits = 4 if scheme.format == "int4" else 8
+    columns, rows = _stated_shape(layer, "weight_shape")
+    words = layer.take("weight_packed", ("int32",), (columns, count_groups(rows, 32 // bits)))
+
+    def read() -> Arrays:
+        codes = unpack_fields(words.read(), bits)[:, :rows]
+        return {"codes": (codes if bits == 4 else codes ^ 0x80).T}  # both are stored with an offset
+
+    return _Codes(words, rows, columns, read)
+
+
+def _unpacked_codes(
+    layer: Layer, dtypes: tuple[str, ...], read_values: Callable[[Tensor], np.ndarray]
+) -> _Codes:
+    """One element for each code: all of them, or the kept ones and a bitmask."""
+    if not layer.has("bitmask"):
+        weight = layer.take("weight", dtypes, (None, None))
+        columns, rows = weight.spec.shape
+        return _Codes(weight, rows, columns, lambda: {"codes": read_values(weight).T})
+    columns, rows = _stated_shape(layer, "shape")
+    kept = layer.take("compressed", dtypes, (columns, rows // 2))
+    bitmask = layer.take("bitmask", ("uint8",), (columns, count_groups(rows, 8)))
+
+    def read() -> Arrays:
+        bits = bitmask.read()
+        runs = unpack_fields(bits, 4)[:, : rows // 4]
+        if rows % 4 or (np.bitwise_count(runs) != 2).any():
+            raise bitmask.error("does not keep exactly two of every four inputs")
+        mask = np.unpackbits(bits, axis=1, count=rows, bitorder="little").view(bool)
+        values = read_values(kept)
+        codes = np.zeros(mask.shape, values.dtype)
+        codes[mask] = values.reshape(-1)
+        return {"codes": codes.T, "mask": mask.T}
+
+    return _Codes(kept, rows, columns, read)
+
+
+def _stated_shape(layer: Layer, suffix: str) -> list[int]:
+    tensor = layer.take(suffix, ("int64", "int32"), (2,), (2, 1))
+    layer.claimed.remove(tensor)
+    shape = tensor.read().reshape(2).tolist()
+    if min(shape) < 1:
+        raise tensor.error(f"gives the impossible shape {shape}")
+    return shape
+
+
+def _int4(tensor: Tensor) -> np.ndarray:
+    """Signed values, one a byte, as our codes."""
+    codes = tensor.read().view(np.uint8) + np.uint8(8)
+    if codes.max() > 15:
+        raise tensor.error("holds values outside -8 to 7, but the config says num_bits=4")
+    return codes
+
+
+def _zero_points(
+    layer: Layer, scheme: Scheme, scales: Scales, rows: int
+) -> Callable[[], np.ndarray | None]:
+    suffix, shape = "weight_zero_point", scales.tensor.spec.shape
+    if scheme.symmetric:
+        if layer.has(suffix):  # some releases save the buffer all the same
+            tensor = layer.take(suffix, ("int8", "uint8", E4M3, *FLOAT_DTYPES), shape)
+            if tensor.read().astype(np.float32).any():
+                raise tensor.error("is not zero, but the config says symmetric=true")
+        return lambda: None
+    stored = layer.pool.tensors.get(layer.prefix + suffix)
+    if stored is not None and stored.spec.dtype == np.int8:
+        plain = layer.take(suffix, ("int8",), shape)
+        return lambda: scales.spread(_int4(plain))
+    packed_shape = (count_groups(scales.columns, 8), count_groups(rows, scheme.tiling.inputs))
+    packed = layer.take(suffix, ("int32",), packed_shape)
+    return lambda: unpack_fields(packed.read().T, 4)[:, : scales.columns]
+
+
+def _is_nonzero(arrays: Arrays, scheme: Scheme) -> np.ndarray:
+    codes, zeros = arrays["codes"], arrays["zeros"]
+    if zeros is not None:
+        return codes != zeros[np.arange(len(codes)) // (scheme.tiling.inputs or len(codes))]
+    if scheme.format == "int4":
+        return codes != 8
+    return codes & {"int8": 0xFF, "fp8": 0x7F}.get(scheme.format, 0x7) != 0
+
+
+def _mask_of(nonzero: np.ndarray, tensor: Tensor) -> np.ndarray:
+    """Marks two inputs of each run, for a 2:4 weight that is stored with its zeros in place."""
+    rows, columns = nonzero.shape
+    runs = np.pad(nonzero, [(0, -rows % 4), (0, 0)]).reshape(-1, 4, columns)
+    spare = 2 - runs.sum(axis=1, keepdims=True, dtype=np.int8)
+    if spare.min() < 0:
+        raise tensor.error("has more than two of four inputs set, but sparsity_config says 2:4")
+    mask = runs | (np.cumsum(~runs, axis=1, dtype=np.int8) <= spare)
+    return mask.reshape(-1, columns)[:rows]

@@ -1,0 +1,66 @@
+"""Plain fp8 checkpoints, and NVIDIA ModelOpt's fp8 and NVFP4."""
+
+from viva_jax.checkpoints.documents import Fields
+from viva_jax.checkpoints.importers.layers import Arrays, Layer, Pool, byte_codes, unpack_fields
+from viva_jax.checkpoints.importers.scales import E4M3, SCALAR, Tiling, read_global_scale
+from viva_jax.weights.weight import Encoding
+
+UNQUANTIZED_INPUTS = "activations keep their full precision"
+UNQUANTIZED_CACHE = "the KV cache keeps its full precision"
+CACHE_SCALES = ("kv_scale", "q_scale", "k_scale", "v_scale", "prob_scale")
+
+
+def import_fp8(pool: Pool, config: Fields) -> None:
+    config.choice("fmt", ("e4m3",), None)
+    in_blocks = config.values.get("weight_block_size") is not None
+    tiling = Tiling.of_block(config, "weight_block_size") if in_blocks else Tiling()
+    if config.choice("activation_scheme", ("dynamic", "static"), None) == "dynamic":
+        pool.ignored.add(f"activation_scheme='dynamic' is not applied, so {UNQUANTIZED_INPUTS}")
+    for layer in pool.layers("weight_scale", "weight_scale_inv"):
+        _fp8_layer(layer, tiling)
+    _ignore_activation_scales(pool)
+
+
+def import_modelopt(pool: Pool, config: Fields) -> None:
+    config = config.child("quantization") if "quantization" in config.values else config
+    algorithm = config.choice("quant_algo", ("FP8", "NVFP4"))
+    config.choice("group_size", (16,), None)
+    for layer in pool.layers("weight_scale", "weight_scale_2"):
+        if algorithm == "FP8":
+            _fp8_layer(layer, Tiling())
+        else:
+            _nvfp4_layer(layer)
+    _ignore_activation_scales(pool)
+
+
+def _fp8_layer(layer: Layer, tiling: Tiling) -> None:
+    weight = layer.take("weight", (E4M3,), (None, None))
+    columns, rows = weight.spec.shape
+    # Despite its name, weight_scale_inv multiplies too.
+    suffix = "weight_scale_inv" if layer.has("weight_scale_inv") else "weight_scale"
+    scales = tiling.take(layer, suffix, rows, columns)
+    encoding = Encoding(layer.dtype(scales.tensor), "fp8", None, tiling.inputs, scales.dtype)
+    layer.add(
+        rows, columns, encoding, lambda: {"codes": byte_codes(weight).T, "scales": scales.read()}
+    )
+
+
+def _nvfp4_layer(layer: Layer) -> None:
+    weight = layer.take("weight", ("uint8",), (None, None))
+    columns, rows = weight.spec.shape[0], 2 * weight.spec.shape[1]
+    scales = Tiling(1, 16).take(layer, "weight_scale", rows, columns, (E4M3,))
+    factor = layer.take("weight_scale_2", ("float32",), *SCALAR)
+
+    def read() -> Arrays:
+        return {
+            "codes": unpack_fields(weight.read(), 4).T,
+            "scales": scales.read(),
+            "channel_scales": read_global_scale(factor, columns, divides=False),
+        }
+
+    layer.add(rows, columns, Encoding(layer.dtype(scales.tensor), "nvfp4", None, 16, E4M3), read)
+
+
+def _ignore_activation_scales(pool: Pool) -> None:
+    pool.ignore(("input_scale", "activation_scale", "output_scale"), UNQUANTIZED_INPUTS)
+    pool.ignore(CACHE_SCALES, UNQUANTIZED_CACHE)

@@ -1,0 +1,116 @@
+"""Opening any checkpoint as named weights that are read one at a time."""
+
+import dataclasses
+import functools
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from viva_jax.checkpoints.container import read_header
+from viva_jax.checkpoints.documents import Fields, read_json
+from viva_jax.checkpoints.entries import Entry
+from viva_jax.checkpoints.foreign import foreign_entries
+from viva_jax.checkpoints.native import SavedTree, is_native
+from viva_jax.checkpoints.placement import Placement, place
+from viva_jax.checkpoints.sources import CONFIG, Source
+from viva_jax.checkpoints.trees import label
+from viva_jax.weights.parts import pack, unpack
+from viva_jax.weights.weight import FLOAT_DTYPES, CompressedWeight
+
+
+class Checkpoint:
+    """A dense checkpoint, another tool's or our own, in a folder, in one file or on the hub.
+
+    Linear weights are `[in, out]` and embeddings `[vocabulary, width]`, whoever wrote them.
+    Nothing but the config is downloaded until `entries` is first used.
+    """
+
+    def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
+        self.source = Source(source, revision)
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        """The contents of `config.json`."""
+        return read_json(self.source.require(CONFIG))
+
+    @functools.cached_property
+    def entries(self) -> dict[str, Entry]:
+        """Each weight by name. A quantized layer is one entry, named as its dense weight is."""
+        file = self.source.weights_file()
+        if file.name.endswith(".index.json"):
+            tensors = self.source.read_shards(file)
+        else:
+            tensors, metadata = read_header(file)
+            if is_native(metadata):
+                return _by_name(SavedTree.read(file, tensors, metadata))
+        config = self.source.find(CONFIG)
+        fields = Fields(self.config if config else {}, str(config or CONFIG))
+        return foreign_entries(self.source, fields, tensors)
+
+    def read(self, name: str, dtype: DTypeLike | None = None, sharding: Any = None) -> Any:
+        """Reads one weight onto its devices.
+
+        Args:
+            name: One of `entries`.
+            dtype: Casts a float array, or sets what a quantized weight decompresses to.
+            sharding: As for the dense array.
+        """
+        if name not in self.entries:
+            raise ValueError(f"{self.source.name} has no tensor {name!r}")
+        entry = self.entries[name]
+        if dtype is None or dtype == entry.dtype or not jnp.issubdtype(entry.dtype, jnp.floating):
+            return place(entry.fetch, sharding, name)
+        target = jnp.dtype(dtype)
+        if target.name not in FLOAT_DTYPES:
+            raise TypeError(f"dtype must be one of {', '.join(FLOAT_DTYPES)}, not {target}")
+        if entry.compressed:
+            return place(lambda: _with_dtype(entry.fetch(), target), sharding, name)
+        return jnp.asarray(place(entry.fetch, sharding, name), target)
+
+
+def import_weights(
+    source: str | os.PathLike[str], *, revision: str | None = None, sharding: Any = None
+) -> dict[str, jax.Array | CompressedWeight]:
+    """Reads a safetensors checkpoint of any architecture, with no requantizing.
+
+    It may be dense, or written by compressed-tensors, GPTQ, AWQ, bitsandbytes (NF4), ModelOpt
+    or an fp8 tool. A quantized layer becomes one `CompressedWeight` named `<layer>.weight`.
+    Linear weights come as `[in, out]`; embeddings and all other tensors come as stored.
+
+    Args:
+        source: A folder, a file, or a name on the Hugging Face Hub.
+        revision: A branch, tag or commit on the hub.
+        sharding: One sharding for all weights, a dict of them by name, or a function
+            `(name, jax.ShapeDtypeStruct) -> sharding or None`.
+
+    Raises:
+        ValueError: If a file is damaged, contradicts the config or uses an unsupported scheme.
+        OSError: If the model or one of its shards is missing.
+    """
+    checkpoint = Checkpoint(source, revision)
+    placement = Placement(sharding, ((name,) for name in checkpoint.entries))
+    return {
+        name: checkpoint.read(name, sharding=placement.of((name,), entry.shape, entry.dtype))
+        for name, entry in checkpoint.entries.items()
+    }
+
+
+def _by_name(saved: SavedTree) -> dict[str, Entry]:
+    entries: dict[str, Entry] = {}
+    for path, entry in saved.paths.items():
+        name = label(path)
+        while name in entries:  # as for the keys 0 and "0"
+            name += "~"
+        entries[name] = entry
+    return entries
+
+
+def _with_dtype(weight: CompressedWeight, dtype: jnp.dtype) -> CompressedWeight:
+    encoding = dataclasses.replace(weight._encoding, dtype=dtype.name)
+    if weight.format is not None:
+        return dataclasses.replace(weight, _encoding=encoding)
+    parts = unpack(weight)
+    return pack(dataclasses.replace(parts, codes=parts.codes.astype(dtype), encoding=encoding))

@@ -1,0 +1,240 @@
+"""The stored form of a compressed weight, version 1, which `docs/files.md` specifies.
+
+Released files are in this form for good. It is a function of `Parts` alone.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from viva_jax.checkpoints.container import MAX_RANK, Spec, Tensor
+from viva_jax.checkpoints.documents import Fields, brief
+from viva_jax.checkpoints.entries import Entry
+from viva_jax.formats.catalog import FORMATS, INPUT_FORMATS
+from viva_jax.weights.axes import Axes
+from viva_jax.weights.parts import Parts, _gather_kept, _scatter_kept, pack, pad_to, unpack
+from viva_jax.weights.weight import FLOAT_DTYPES, CompressedWeight, Encoding
+
+PARTS = ("codes", "places", "scales", "zeros", "channel_scales", "permutation", "input_scales")
+SCALE_DTYPES = (*FLOAT_DTYPES, "float8_e4m3fn", "float8_e8m0fnu")
+_ENCODING_FIELDS = ("dtype", "format", "sparsity", "group_size", "scale_dtype", "input_format")
+_FIELDS = (*_ENCODING_FIELDS, "shape", "in_axes", "out_axes", "parts")
+_BYTE = np.dtype(np.uint8)
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    """All that a file says about a compressed weight, beside its tensors."""
+
+    encoding: Encoding
+    shape: tuple[int, ...]
+    in_axes: tuple[int, ...]
+    out_axes: tuple[int, ...]
+    parts: tuple[str, ...]
+
+    @classmethod
+    def of(cls, weight: CompressedWeight) -> "Description":
+        optional = {name: getattr(weight, f"_{name}") for name in PARTS[2:]}
+        present = {"codes": True, "places": weight.sparsity, **optional}
+        axes, rank = weight._axes, weight.ndim
+        source = np.argsort(axes.transpose(rank)).tolist()
+        split = rank - len(axes.out_shape)
+        return cls(
+            weight._encoding,
+            weight.shape,
+            tuple(source[split - len(axes.in_shape) : split]),
+            tuple(source[split:]),
+            tuple(name for name in PARTS if present[name] is not None),
+        )
+
+    @classmethod
+    def from_json(cls, fields: Fields) -> "Description":
+        for key in fields.values.keys() - set(_FIELDS):
+            raise fields.refuse(key, "this release of viva-jax does not know that field")
+        encoding = Encoding(
+            dtype=fields.choice("dtype", FLOAT_DTYPES),
+            format=fields.choice("format", tuple(FORMATS), None),
+            sparsity=fields.choice("sparsity", ("2:4",), None),
+            group_size=fields.get("group_size", int, None),
+            scale_dtype=fields.choice("scale_dtype", SCALE_DTYPES, None),
+            input_format=fields.choice("input_format", INPUT_FORMATS, None),
+        )
+        shape, ins, outs = (tuple(fields.list(k, int)) for k in ("shape", "in_axes", "out_axes"))
+        if not 0 < len(shape) <= MAX_RANK or min(shape) < 1 or math.prod(shape) >> 56:
+            raise fields.refuse("shape", "no weight has that shape")
+        named = {*ins, *outs}
+        if not ins or len(named) != len(ins + outs) or not named <= set(range(len(shape))):
+            raise fields.refuse("in_axes", f"with out_axes={brief(outs)} they do not fit {shape}")
+        if encoding.group_size is not None and not 0 < encoding.group_size < 2**31:
+            raise fields.refuse("group_size", "it must be positive and under 2 ** 31")
+        parts = tuple(fields.list("parts", str))
+        _check_parts(fields, encoding, parts)
+        return cls(encoding, shape, ins, outs, parts)
+
+    def to_json(self) -> dict[str, Any]:
+        facts = {name: getattr(self.encoding, name) for name in _ENCODING_FIELDS}
+        facts |= {name: list(getattr(self, name)) for name in _FIELDS if name not in facts}
+        return {name: value for name, value in facts.items() if value is not None}
+
+    @property
+    def axes(self) -> Axes:
+        return Axes.of(self.shape, self.in_axes, self.out_axes)
+
+    @property
+    def stack(self) -> tuple[int, ...]:
+        named = self.in_axes + self.out_axes
+        return tuple(size for axis, size in enumerate(self.shape) if axis not in named)
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[axis] for axis in self.in_axes)
+
+    @property
+    def four_bit(self) -> bool:
+        return self.encoding.format is not None and FORMATS[self.encoding.format].bits == 4
+
+    def specs(self) -> dict[str, Spec]:
+        """The tensor that each part is stored as."""
+        encoding, rows = self.encoding, self.rows
+        columns = math.prod(self.shape[axis] for axis in self.out_axes)
+        runs, groups = -(-rows // 4), -(-rows // (encoding.group_size or rows))
+        kept = 2 * runs if encoding.sparsity else rows
+        code_dtype = _BYTE if encoding.format else jnp.dtype(encoding.dtype)
+        scale_dtype = jnp.dtype(encoding.scale_dtype or _BYTE)
+        table: dict[str, tuple[tuple[int, ...], Any]] = {
+            "codes": ((-(-kept // 2) if self.four_bit else kept, columns), code_dtype),
+            "places": ((-(-runs // 2), columns), _BYTE),
+            "scales": ((groups, columns), _BYTE if scale_dtype.itemsize == 1 else scale_dtype),
+            "zeros": ((groups, columns), _BYTE),
+            "channel_scales": ((1, columns), np.float32),
+            "permutation": ((rows,), np.int32),
+            "input_scales": ((rows,), np.float32),
+        }
+        return {n: Spec(self.stack + table[n][0], np.dtype(table[n][1])) for n in self.parts}
+
+
+def to_stored(weight: CompressedWeight) -> dict[str, np.ndarray]:
+    """The tensors of `Description.of(weight).specs()`."""
+    stored = _to_stored(on_one_device(weight), Description.of(weight))
+    return {part: np.asarray(array) for part, array in stored.items()}
+
+
+def on_one_device(weight: CompressedWeight) -> CompressedWeight:
+    """Gathers a sharded weight, since `unpack` reshapes across its shards."""
+    sharding = getattr(weight._codes, "sharding", None)
+    if sharding is None or isinstance(sharding, jax.sharding.SingleDeviceSharding):
+        return weight
+    return jax.device_get(weight)
+
+
+def stored_entry(name: str, fields: Fields, tensors: Mapping[str, Tensor]) -> Entry:
+    """Checks the description of the weight `name` against the tensors that the file has."""
+    description = Description.from_json(fields)
+    found = {}
+    for part, spec in description.specs().items():
+        tensor = tensors.get(f"{name}.{part}")
+        if tensor is None:
+            raise ValueError(f"{fields.where} needs the tensor {brief(f'{name}.{part}')}")
+        if tensor.spec != spec:
+            raise tensor.error(f"is {tensor.spec}, but its weight's description needs {spec}")
+        found[part] = tensor
+    fetch = functools.partial(_fetch, description, found)
+    encoding, shape, axes = description.encoding, description.shape, description.axes
+    return Entry(shape, jnp.dtype(encoding.dtype), tuple(found.values()), fetch, encoding, axes)
+
+
+def _check_parts(fields: Fields, encoding: Encoding, parts: tuple[str, ...]) -> None:
+    needed, allowed = {"codes"}, {"permutation", "input_scales"}
+    if encoding.sparsity:
+        needed.add("places")
+    if encoding.format:
+        fields.get("scale_dtype", str)
+        needed.add("scales")
+        allowed.add("channel_scales")
+        if FORMATS[encoding.format].zero_points:
+            allowed.add("zeros")
+    elif not encoding.sparsity or encoding != Encoding(encoding.dtype, sparsity="2:4"):
+        raise ValueError(f"{fields.where} has no 'format', so it must be 2:4 and nothing else")
+    if not needed <= set(parts) <= needed | allowed:
+        raise fields.refuse("parts", f"it needs {sorted(needed)} and may have {sorted(allowed)}")
+
+
+def _fetch(description: Description, tensors: Mapping[str, Tensor]) -> CompressedWeight:
+    stored = {part: tensor.read() for part, tensor in tensors.items()}
+    if "zeros" in stored and stored["zeros"].max() > 16:
+        raise tensors["zeros"].error(f"holds {stored['zeros'].max()}; zero points end at 16")
+    if "permutation" in stored:
+        order = np.sort(stored["permutation"], axis=-1)
+        if (order != np.arange(description.rows)).any():
+            raise tensors["permutation"].error("does not name each input once")
+    if "places" in stored:
+        low, high = stored["places"], stored["places"][..., : (description.rows + 3) // 8, :] >> 4
+        if any(((nibbles & 3) >= (nibbles >> 2 & 3)).any() for nibbles in (low, high)):
+            raise tensors["places"].error("holds a run whose two places are not ascending")
+    return _from_stored(stored, description)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _to_stored(weight: CompressedWeight, description: Description) -> dict[str, jax.Array]:
+    def store(matrix: CompressedWeight) -> dict[str, jax.Array]:
+        parts = unpack(matrix)
+        stored = {name: getattr(parts, name) for name in description.parts if name != "places"}
+        if parts.mask is not None:
+            kept, places = _gather_kept(pad_to(_bits(parts.codes), 4), pad_to(parts.mask, 4))
+            stored["codes"] = lax.bitcast_convert_type(kept, parts.codes.dtype)
+            stored["places"] = _join_nibbles(places)
+        if description.four_bit:
+            stored["codes"] = _join_nibbles(stored["codes"])
+        if parts.scales is not None and parts.scales.dtype.itemsize == 1:
+            stored["scales"] = _bits(parts.scales)
+        return stored
+
+    return _each_matrix(store, len(description.stack))(dataclasses.replace(weight, _axes=Axes()))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _from_stored(stored: dict[str, jax.Array], description: Description) -> CompressedWeight:
+    encoding, rows = description.encoding, description.rows
+
+    def restore(matrix: dict[str, jax.Array]) -> CompressedWeight:
+        arrays = dict(matrix)
+        codes = _split_nibbles(matrix["codes"]) if description.four_bit else matrix["codes"]
+        if encoding.sparsity:
+            places = _split_nibbles(arrays.pop("places"))[: len(codes) // 2]
+            bits, mask = _scatter_kept(_bits(codes), places)
+            codes, arrays["mask"] = lax.bitcast_convert_type(bits, codes.dtype), mask[:rows]
+        if encoding.scale_dtype:
+            scale_dtype = jnp.dtype(encoding.scale_dtype)
+            arrays["scales"] = lax.bitcast_convert_type(arrays["scales"], scale_dtype)
+        return pack(Parts(**arrays | {"codes": codes[:rows]}, encoding=encoding))
+
+    weight = _each_matrix(restore, len(description.stack))(stored)
+    return dataclasses.replace(weight, _axes=description.axes)
+
+
+def _each_matrix(function: Callable[[Any], Any], rank: int) -> Callable[[Any], Any]:
+    """Loops over a stack, so that only one matrix is ever unpacked."""
+    for _ in range(rank):
+        function = functools.partial(lax.map, function)
+    return function
+
+
+def _bits(values: jax.Array) -> jax.Array:
+    """Floats move as integers, which no backend flushes, widens or canonicalizes."""
+    return lax.bitcast_convert_type(values, jnp.dtype(f"uint{8 * values.dtype.itemsize}"))
+
+
+def _join_nibbles(nibbles: jax.Array) -> jax.Array:
+    nibbles = pad_to(nibbles, 2)
+    return nibbles[0::2] | nibbles[1::2] << 4
+
+
+def _split_nibbles(packed: jax.Array) -> jax.Array:
+    return jnp.stack([packed & 15, packed >> 4], axis=1).reshape(-1, packed.shape[1])
