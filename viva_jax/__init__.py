@@ -5,10 +5,19 @@ from types import ModuleType
 from viva_jax.checkpoints.reader import import_weights
 from viva_jax.checkpoints.saving import load, save
 from viva_jax.extras import import_extra
+from viva_jax.hardware.devices import DeviceSpec, device_spec
+from viva_jax.hardware.roofline import roofline
 from viva_jax.ops.explain import explain
 from viva_jax.ops.gemm import gemm
 from viva_jax.ops.linear import gated_linear, linear
+from viva_jax.planning.budget import MemoryBudget
+from viva_jax.planning.estimate import estimate
+from viva_jax.streaming.gemm import stream_gemm
+from viva_jax.streaming.timeline import Timeline
 from viva_jax.weights.compress import compress
+from viva_jax.ops.grouped import grouped_gated_linear, grouped_linear
+from viva_jax.ops.reduce import weighted_reduce
+from viva_jax.ops.moe import moe
 from viva_jax.weights.prune import prune
 from viva_jax.weights.quantize import decompress, quantize
 from viva_jax.weights.recipe import Recipe
@@ -18,21 +27,32 @@ from viva_jax.weights.weight import CompressedWeight
 
 __all__ = [
     "CompressedWeight",
+    "DeviceSpec",
+    "MemoryBudget",
     "Recipe",
+    "Timeline",
     "compress",
     "compression_stats",
     "decompress",
+    "device_spec",
+    "estimate",
     "explain",
     "gated_linear",
     "gemm",
+    "grouped_gated_linear",
+    "grouped_linear",
     "import_weights",
     "leaf_shardings",
     "linear",
     "load",
+    "moe",
     "prune",
     "quantize",
+    "roofline",
     "save",
     "shard",
+    "stream_gemm",
+    "weighted_reduce",
 ]
 
 # These need Flax, which is an extra and slow to import. Each names the extra that installs it.

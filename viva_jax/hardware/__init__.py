@@ -1,0 +1,1 @@
+"""Facts about GPUs, and the roofline that follows from them."""

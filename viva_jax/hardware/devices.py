@@ -1,0 +1,202 @@
+"""What each known GPU can do."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from viva_jax.hardware.units import GIB, MIB
+
+# Of a card's memory, what the CUDA context, its libraries and a display are left.
+RESERVED_BYTES = 2 * GIB
+JAX_MEMORY_FRACTION = 0.75
+
+_TYPE_NAMES = {
+    "fp32": "float32",
+    "tensorfloat32": "tf32",
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "float8_e4m3fn": "fp8",
+    "float8_e5m2": "fp8",
+    "float4_e2m1fn": "fp4",
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DeviceSpec:
+    """A GPU's published figures.
+
+    Attributes:
+        memory_bytes: As sold, where "24 GB" means 24 GiB.
+        usable_bytes: The whole GiB that the driver shows, less 2 for CUDA itself.
+        bandwidth: Of the memory, in bytes a second.
+        cores: float32 lanes.
+        peaks: Dense operations a second for each type of input, with float32 or int32 sums.
+            "float32" does without the tensor cores, and "float16_sums" also sums in float16.
+        sources: Where the figures were published.
+    """
+
+    name: str
+    compute_capability: tuple[int, int]
+    memory_bytes: int
+    usable_bytes: int
+    bandwidth: float
+    watts: int
+    l2_bytes: int
+    sms: int
+    cores: int
+    tensor_cores: int
+    peaks: Mapping[str, float] = dataclasses.field(hash=False)
+    sources: tuple[str, ...] = ()
+
+    @property
+    def sparse_peaks(self) -> dict[str, float]:
+        """The peaks with a 2:4 operand, counting its zeros. Only tensor cores skip them."""
+        return {name: self.peak(name, sparse=True) for name in self.peaks}
+
+    @property
+    def jax_default_bytes(self) -> int:
+        """What JAX takes unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise."""
+        return int(JAX_MEMORY_FRACTION * (self.usable_bytes + RESERVED_BYTES))
+
+    def peak(self, dtype: Any = "bfloat16", *, sparse: bool = False) -> float:
+        """Operations a second, for a dtype or a key of `peaks`."""
+        name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
+        name = _TYPE_NAMES.get(name, name)
+        if name not in self.peaks:
+            raise ValueError(
+                f"the {self.name} has no peak for {name!r}; choose one of {', '.join(self.peaks)}"
+            )
+        return self.peaks[name] * (2 if sparse and name != "float32" else 1)
+
+    def __repr__(self) -> str:
+        return "\n".join([
+            f"{self.name}: {self.memory_bytes / GIB:g} GiB ({self.usable_bytes / GIB:g} usable), "
+            f"{self.bandwidth / 1e9:g} GB/s, {self.watts} W, {self.l2_bytes / MIB:g} MiB of L2",
+            f"{self.sms} SMs, {self.cores} cores, {self.tensor_cores} tensor cores",
+            f"{'TFLOPS':14}{'dense':>9}{'2:4':>9}",
+            *(
+                f"{name:14}{self.peaks[name] / 1e12:9.1f}{sparse / 1e12:9.1f}"
+                for name, sparse in self.sparse_peaks.items()
+            ),
+        ])  # fmt: skip
+
+
+def _tera(**peaks: float) -> dict[str, float]:
+    return {name: round(peak * 1e12, -6) for name, peak in peaks.items()}
+
+
+# fmt: off
+# GeForce cards halve their rate for float32 sums, which their headline figures do not use.
+_RTX_4090 = DeviceSpec(
+    name="RTX 4090", compute_capability=(8, 9), memory_bytes=24 * GIB, usable_bytes=22 * GIB,
+    bandwidth=1008e9, watts=450, l2_bytes=72 * MIB, sms=128, cores=16384, tensor_cores=512,
+    peaks=_tera(float32=82.6, tf32=82.6, bfloat16=165.2, float16=165.2, float16_sums=330.3,
+                fp8=330.3, int8=660.6),
+    sources=("NVIDIA Ada GPU Architecture whitepaper, v2.02, appendix A",),
+)
+_RTX_5090 = DeviceSpec(
+    name="RTX 5090", compute_capability=(12, 0), memory_bytes=32 * GIB, usable_bytes=29 * GIB,
+    bandwidth=1792e9, watts=575, l2_bytes=96 * MIB, sms=170, cores=21760, tensor_cores=680,
+    peaks=_tera(float32=104.8, tf32=104.8, bfloat16=209.5, float16=209.5, float16_sums=419,
+                fp8=419, int8=838, fp4=1676),
+    sources=("NVIDIA RTX Blackwell GPU Architecture whitepaper, appendix A",),
+)
+_L40S = DeviceSpec(  # error correction takes 3 GiB
+    name="L40S", compute_capability=(8, 9), memory_bytes=48 * GIB, usable_bytes=42 * GIB,
+    bandwidth=864e9, watts=350, l2_bytes=96 * MIB, sms=142, cores=18176, tensor_cores=568,
+    peaks=_tera(float32=91.6, tf32=183, bfloat16=362.05, float16=362.05, float16_sums=362.05,
+                fp8=733, int8=733),
+    sources=("NVIDIA L40S data sheet",),
+)
+_A100 = DeviceSpec(
+    name="A100 SXM 80GB", compute_capability=(8, 0), memory_bytes=80 * GIB, usable_bytes=78 * GIB,
+    bandwidth=2039e9, watts=400, l2_bytes=40 * MIB, sms=108, cores=6912, tensor_cores=432,
+    peaks=_tera(float32=19.5, tf32=156, bfloat16=312, float16=312, float16_sums=312, int8=624),
+    sources=("NVIDIA A100 data sheet", "NVIDIA Hopper Architecture In-Depth, table 3"),
+)
+_A100_40GB = dataclasses.replace(
+    _A100, name="A100 SXM 40GB", memory_bytes=40 * GIB, usable_bytes=38 * GIB, bandwidth=1555e9
+)
+# From Hopper on, data sheets give only the sparse peaks. These are half of them.
+_H100 = DeviceSpec(
+    name="H100 SXM", compute_capability=(9, 0), memory_bytes=80 * GIB, usable_bytes=77 * GIB,
+    bandwidth=3350e9, watts=700, l2_bytes=50 * MIB, sms=132, cores=16896, tensor_cores=528,
+    peaks=_tera(float32=66.9, tf32=494.7, bfloat16=989.4, float16=989.4, float16_sums=989.4,
+                fp8=1978.9, int8=1978.9),
+    sources=("NVIDIA H100 data sheet", "NVIDIA Hopper Architecture In-Depth, table 3"),
+)
+_H100_PCIE = dataclasses.replace(
+    _H100, name="H100 PCIe", bandwidth=2000e9, watts=350, sms=114, cores=14592, tensor_cores=456,
+    peaks=_tera(float32=51.2, tf32=378, bfloat16=756.5, float16=756.5, float16_sums=756.5,
+                fp8=1513, int8=1513),
+)
+_H200 = dataclasses.replace(
+    _H100, name="H200", memory_bytes=141 * GIB, usable_bytes=138 * GIB, bandwidth=4800e9,
+    l2_bytes=60 * MIB, sources=("NVIDIA H200 data sheet", "the L2 size that the driver reports"),
+)
+_B200 = DeviceSpec(
+    name="B200", compute_capability=(10, 0), memory_bytes=180 * GIB, usable_bytes=177 * GIB,
+    bandwidth=8000e9, watts=1000, l2_bytes=126 * MIB, sms=148, cores=18944, tensor_cores=592,
+    peaks=_tera(float32=75, tf32=1125, bfloat16=2250, float16=2250, float16_sums=2250,
+                fp8=4500, int8=4500, fp4=9000),
+    sources=("NVIDIA HGX B200 and DGX B200 specifications, for one of their eight GPUs",),
+)
+# fmt: on
+
+# Each card with its other names, among them the driver's.
+_CARDS: tuple[tuple[DeviceSpec, tuple[str, ...]], ...] = (
+    (_RTX_4090, ("4090",)),
+    (_RTX_5090, ("5090",)),
+    (_L40S, ()),
+    (_A100, ("A100", "A100 SXM", "A100 80GB", "A100-SXM4-80GB")),
+    (_A100_40GB, ("A100 40GB", "A100-SXM4-40GB")),
+    (
+        dataclasses.replace(_A100, name="A100 PCIe 80GB", bandwidth=1935e9, watts=300),
+        ("A100 PCIe", "A100 80GB PCIe"),
+    ),
+    (dataclasses.replace(_A100_40GB, name="A100 PCIe 40GB", watts=250), ()),
+    (_H100, ("H100", "H100 SXM5", "H100 80GB", "H100 80GB HBM3")),
+    (_H100_PCIE, ()),
+    (_H200, ("H200 SXM",)),
+    (_B200, ()),
+)
+
+
+def device_spec(device: Any = None) -> DeviceSpec:
+    """Looks up a GPU by a name such as "RTX 4090", or by a JAX device; by default the present one.
+
+    A `DeviceSpec` is returned as it is, so a card that is not known can be described by hand.
+
+    Raises:
+        ValueError: If the card is not known. A near relative, such as a laptop's, is not taken
+            for the card whose name it shares.
+    """
+    if isinstance(device, DeviceSpec):
+        return device
+    found = present_device() if device is None else device
+    name = found if isinstance(found, str) else getattr(found, "device_kind", None)
+    if name is None:
+        raise TypeError(f"device must be a name, a JAX device or a DeviceSpec, not {device!r}")
+    for spec, aliases in _CARDS:
+        if _plain(name) in map(_plain, (spec.name, *aliases)):
+            return spec
+    raise ValueError(
+        f"there are no figures for {'the present' if device is None else 'the'} device {name!r}; "
+        f"name one of {', '.join(spec.name for spec, _ in _CARDS)}"
+    )
+
+
+def present_device() -> Any:
+    """The device that JAX computes on unless it is told otherwise."""
+    chosen = jax.config.jax_default_device
+    if chosen is None or isinstance(chosen, str):
+        return jax.local_devices(backend=chosen)[0]
+    return chosen
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"nvidia|geforce|[^a-z0-9]", "", name.lower())

@@ -1,0 +1,162 @@
+"""The product of matrices that need not fit on the device."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from viva_jax.hardware.devices import present_device
+from viva_jax.ops.options import Activation, read_options
+from viva_jax.planning.budget import MemoryBudget, byte_count
+from viva_jax.planning.sizes import count
+from viva_jax.streaming import hosts, pipeline
+from viva_jax.streaming.feeds import locate
+from viva_jax.streaming.job import fit
+from viva_jax.streaming.operands import read_operands, writable_view
+from viva_jax.streaming.progress import Progress, annotate, reporter
+from viva_jax.streaming.tiling import Extent, Request
+from viva_jax.streaming.timeline import Timeline
+from viva_jax.streaming.traced import stream_traced
+from viva_jax.weights.weight import CompressedWeight
+
+FREE_MEMORY_SHARE = 0.8
+UNKNOWN_MEMORY_BUDGET = 1 << 30
+
+
+def stream_gemm(
+    a: ArrayLike,
+    b: CompressedWeight | ArrayLike,
+    c: ArrayLike | None = None,
+    *,
+    alpha: ArrayLike = 1.0,
+    beta: ArrayLike = 0.0,
+    bias: ArrayLike | None = None,
+    activation: Activation = None,
+    compute_dtype: DTypeLike | None = None,
+    out_dtype: DTypeLike | None = None,
+    backend: str = "auto",
+    out: Any = None,
+    chunk_shape: Sequence[int | None] | None = None,
+    memory_budget: float | MemoryBudget | None = None,
+    devices: Sequence[Any] | None = None,
+    progress: Progress = None,
+    timeline: Timeline | None = None,
+) -> Any:
+    """Computes `activation(alpha * (a @ b) + beta * c + bias)` for operands on the host.
+
+    Chunks pass through the device, with their uploads, products and downloads overlapped.
+    Under `jit` the same is done with JAX's memory kinds, for `pinned_host` operands.
+
+    Args:
+        a: `[m, k]`: a NumPy array of any order, a memory map, or a JAX array wherever it lives.
+        b: `[k, n]`, likewise, or a compressed weight.
+        c: Broadcasts to `[m, n]`. It is not read if `beta` is 0.
+        alpha: A scalar.
+        beta: Likewise.
+        bias: `[n]`.
+        activation: As in `linear`.
+        compute_dtype: As in `linear`.
+        out_dtype: By default the dtype of `out`, or else of `a`.
+        backend: As in `linear`.
+        out: Where to write: a NumPy array, a memory map or a JAX host array. It may be `c`
+            itself, but must not otherwise overlap an input.
+        chunk_shape: The `(rows, columns)` of the result that one chunk computes, and optionally
+            how much of `k` it sums. A size of None is chosen to suit the budget.
+        memory_budget: The bytes that the call may take on each device, or a `MemoryBudget`, of
+            which it may take what is free. By default, most of the device's free memory.
+        devices: Those that share the chunks; by default all local ones, unless
+            `jax.default_device` names one.
+        progress: True shows a bar and False none; by default a terminal or a notebook gets one
+            after two seconds. A function is called with the chunks done and their total.
+        timeline: Receives the measured times of every stage.
+
+    Returns:
+        `out`, or a new NumPy array. Under `jit`, a JAX array, in host memory if an operand is.
+
+    Raises:
+        TypeError: If an operand does not hold floats.
+        ValueError: If shapes differ, `out` overlaps an input, or no chunk fits the budget.
+            Any exception that ends a run, `KeyboardInterrupt` too, gets a note and a
+            `completed` list of the `(rows, columns)` slices of `out` that are final.
+    """
+    options = read_options(activation, compute_dtype, out_dtype, backend)
+    operands = read_operands(a, b, c, bias, alpha, beta, out, *options)
+    request = _read_chunk_shape(chunk_shape)
+    if not (progress is None or isinstance(progress, bool) or callable(progress)):
+        raise TypeError(f"progress must be True, False, None or a function, not {progress!r}")
+    if not isinstance(timeline, Timeline | None):
+        raise TypeError(f"timeline must be a viva_jax.Timeline(), not {timeline!r}")
+    if operands.traced:
+        unusable = {"out": out, "devices": devices, "timeline": timeline}
+        for name, value in (unusable | {"progress": progress or None}).items():
+            if value is not None:
+                raise ValueError(f"{name}= does not work under jit; call stream_gemm outside it")
+        return stream_traced(operands, request, _read_budget(memory_budget, [present_device()]))
+
+    devices = _read_devices(devices)
+    budget = _read_budget(memory_budget, devices)
+    result = np.empty(operands.out.shape, operands.out.dtype) if out is None else out
+    view = writable_view(result, operands)
+    if view.size:
+        operands = operands.map(functools.partial(locate, platform=devices[0].platform))
+        # An enclosing jit, whose tracers are no operands here, must not stage the chunks out.
+        with jax.core.eval_context():
+            job = fit(dataclasses.replace(operands, out=view), request, budget, devices)
+            written: list[Extent] = []
+            try:
+                with reporter(progress) as report:
+                    pipeline.run(job, devices, written, report, timeline)
+            except BaseException as failure:
+                annotate(failure, written, job.tiling)
+                raise
+            finally:
+                hosts.forget_copy(result)
+    return result
+
+
+def _read_chunk_shape(shape: Any) -> Request:
+    if shape is None:
+        return None, None, None
+    if not isinstance(shape, Sequence) or isinstance(shape, str):
+        raise TypeError(f"chunk_shape must be (rows, columns), not {shape!r}")
+    if len(shape) not in (2, 3):
+        raise ValueError(f"chunk_shape must be (rows, columns) or (rows, columns, k), not {shape}")
+    rows, columns, depth = (
+        None if size is None else count(size, "each size in chunk_shape")
+        for size in (*shape, None)[:3]
+    )
+    return rows, columns, depth
+
+
+def _read_devices(devices: Any) -> list[Any]:
+    if devices is None:
+        named = not isinstance(jax.config.jax_default_device, str | None)
+        present = present_device()
+        return [present] if named else jax.local_devices(backend=present.platform)
+    if not isinstance(devices, Sequence) or not all(isinstance(d, jax.Device) for d in devices):
+        raise TypeError(f"devices must be a list of JAX devices, not {devices!r}")
+    if len({device.platform for device in devices}) != 1:
+        raise ValueError(f"devices must be one or more of one platform, not {devices}")
+    return list(dict.fromkeys(devices))
+
+
+def _read_budget(budget: Any, devices: list[Any]) -> int:
+    if budget is None:
+        return min(map(_default_budget, devices))
+    if isinstance(budget, MemoryBudget):
+        return budget.free_bytes
+    return byte_count(budget, "memory_budget")
+
+
+def _default_budget(device: Any) -> int:
+    stats = device.memory_stats() or {}
+    if not stats.get("bytes_limit"):
+        return UNKNOWN_MEMORY_BUDGET
+    free = int(FREE_MEMORY_SHARE * (stats["bytes_limit"] - stats["bytes_in_use"]))
+    # Dropping the low bits lets repeated calls agree on their chunks, and so on what is compiled.
+    dropped = max(0, free.bit_length() - 3)
+    return free >> dropped << dropped

@@ -1,0 +1,118 @@
+"""A streamed product, from checked operands to compiled chunks that fit a budget."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import SingleDeviceSharding
+
+from viva_jax.streaming import tiling as tilings
+from viva_jax.streaming.feeds import Feed
+from viva_jax.streaming.operands import Operands, device_dtype
+from viva_jax.streaming.programs import Chunk, Programs, programs_for
+from viva_jax.streaming.tiling import Request, Tiling
+from viva_jax.weights.layout import TILE
+from viva_jax.weights.weight import CompressedWeight
+
+# The allocator may hand out a larger piece than it was asked for.
+HEADROOM = 0.92
+
+
+class Job:
+    """Operands cut by a tiling.
+
+    Attributes:
+        feeds: Under "a", "b" and "c", the arrays whose blocks travel together.
+        out: Where the results go.
+    """
+
+    def __init__(self, operands: Operands, tiling: Tiling) -> None:
+        self.tiling = tiling
+        _, columns, depth = tiling.chunk
+
+        def feed(array: Any, axes: tuple[str, str], dtype: Any = None) -> Feed:
+            # An axis of size 1 is broadcast, and so is the same for every chunk.
+            first, second = (
+                a if size > 1 else None for a, size in zip(axes, array.shape, strict=True)
+            )
+            height, width = (getattr(tiling.chunk, a) if a else 1 for a in (first, second))
+            dtype = device_dtype(array) if dtype is None else dtype
+            return Feed.of(array, (first, second), (height, width), dtype)
+
+        b, options, tile = operands.b, operands.options, ("rows", "columns")
+        if isinstance(b, CompressedWeight):
+            b, weights = _cut_weight(b, columns)
+        else:
+            weights = [feed(b, ("depth", "columns"))]
+        self.feeds = {
+            "a": [feed(operands.a, ("rows", "depth"))],
+            "b": weights + ([] if operands.bias is None else [feed(operands.bias, tile)]),
+            "c": [] if operands.c is None else [feed(operands.c, tile)],
+        }
+        self.out = feed(operands.out, tile, options.out_dtype)
+        self.factors = operands.alpha, operands.beta
+        chunk = Chunk(
+            tuple(feed.block for group in self.feeds.values() for feed in group),
+            jax.tree.structure((operands.a, b, operands.bias, operands.c)),
+            last_depth=(tiling.problem.shape.depth - 1) % depth + 1,
+            flipped=self.out.block.flipped,
+            options=options,
+        )
+        self.programs: Programs = programs_for(chunk, operands.function)
+
+    def device_bytes(self, device: Any) -> int:
+        """Compiles the programs, and returns the most memory that the job takes on a device."""
+        like = functools.partial(jax.ShapeDtypeStruct, sharding=SingleDeviceSharding(device))
+        moved = {
+            name: [like(feed.moved_shape, feed.block.dtype) for feed in group]
+            for name, group in self.feeds.items()
+        }
+        operands = moved["a"] + moved["b"]
+        factors = [None if factor is None else like((), jnp.float32) for factor in self.factors]
+        total = like(self.tiling.chunk[:2], jnp.float32) if self.tiling.cuts_sum else None
+        lowered = [self.programs.finish.lower(total, operands + moved["c"], *factors)]
+        if total is not None:
+            lowered.append(self.programs.add.lower(total, operands + [None] * len(moved["c"])))
+        reports = [program.compile().memory_analysis() for program in lowered]
+        return self.tiling.buffer_bytes + max(getattr(r, "temp_size_in_bytes", 0) for r in reports)
+
+
+def fit(operands: Operands, request: Request, budget: int, devices: Sequence[Any]) -> Job:
+    """Returns the quickest job that the compiler confirms to fit the budget."""
+    problem = operands.problem(lambda array: isinstance(array, jax.Array), len(devices))
+    caution = 1.0
+    while tiling := tilings.fastest(problem, request, int(budget * HEADROOM), caution):
+        job = Job(operands, tiling)
+        needed = job.device_bytes(devices[0])
+        if needed <= budget:
+            return job
+        caution = 1.25 * (needed - tiling.buffer_bytes) / tiling.scratch_bytes
+    job = Job(operands, tilings.smallest(problem, request))
+    if (needed := job.device_bytes(devices[0])) > budget:
+        raise too_small(job.tiling, needed, budget)
+    return job
+
+
+def too_small(tiling: Tiling, needed: int, budget: int) -> ValueError:
+    """The error for a budget that not even the smallest tiling fits."""
+    return ValueError(
+        f"memory_budget must be at least {needed} bytes for chunks of "
+        f"{tiling.chunk.rows} x {tiling.chunk.columns}, but is {budget}"
+    )
+
+
+def _cut_weight(weight: CompressedWeight, columns: int) -> tuple[CompressedWeight, list[Feed]]:
+    """Cuts each leaf along its `out` axis. Returns a weight whose static fields suit a block."""
+    width = weight._matrix_shape[-1]
+    tiles, feeds = -(-width // TILE), []
+    for leaf in jax.tree.leaves(weight):
+        size = leaf.shape[1]
+        is_cut = columns < width and size > 1
+        block = len(leaf), size // tiles * (columns // TILE) if is_cut else size
+        feeds.append(Feed.of(leaf, (None, "columns" if is_cut else None), block, leaf.dtype))
+    if columns < width:
+        weight = dataclasses.replace(weight, _ragged=(weight._ragged[0], None))
+    return weight, feeds
