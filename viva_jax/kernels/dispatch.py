@@ -1,14 +1,29 @@
 """The kernels' one entry point: whether a product can run on them, and running it."""
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 
+from viva_jax.kernels.activations import ACTIVATIONS
+from viva_jax.kernels.card import OLDEST_JAX, Card, default_card
+from viva_jax.kernels.choice import choose
+from viva_jax.kernels.describe import Shaped, describe
+from viva_jax.kernels.product import Product
+from viva_jax.kernels.ptx.numbers import HALVES
+from viva_jax.kernels.run import run_product
+from viva_jax.kernels.schedule import MOST_EXPERTS
+from viva_jax.kernels.staging import step_fits_groups
 from viva_jax.weights.weight import CompressedWeight
 
-FUSED_ACTIVATIONS = ("relu", "gelu", "gelu_exact", "silu")
+FUSED_ACTIVATIONS = tuple(ACTIVATIONS)
+
+_SCALE_DTYPES = ("float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e8m0fnu")
+_LONGEST_AXIS = 2**24  # of the weight, so that the bytes of a row of blocks fit 31 bits
+_MOST_TOKENS = 2**30 - 1
+_TOKENS_WORTH_FUSING = 256  # below this cuBLAS reads a plain weight faster than fusing saves
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,16 +35,43 @@ class Verdict:
     reason: str
 
 
+def why_no_kernels(card: Card | None) -> str | None:
+    """What keeps all kernels from running here, if anything does."""
+    if card is None:
+        return "the kernels need an NVIDIA GPU as the default device"
+    if card.capability < 80:
+        return f"the kernels need compute capability 8.0, and the {card.name} is older"
+    if jax.__version_info__ < OLDEST_JAX:
+        oldest = ".".join(map(str, OLDEST_JAX))
+        return f"the kernels need JAX {oldest} or newer, on Python 3.12; this is {jax.__version__}"
+    return None
+
+
 def judge(
-    x: jax.ShapeDtypeStruct | jax.Array,
-    weights: Sequence[CompressedWeight | jax.Array],
+    x: Shaped,
+    weights: Sequence[CompressedWeight | Shaped],
     *,
     grouped: bool = False,
     activation: str | None = None,
     has_bias: bool = False,
 ) -> Verdict:
     """Judges a call to `multiply` for the default device, from shapes and dtypes alone."""
-    return Verdict(False, False, "the kernels need an NVIDIA GPU")
+    card = default_card()
+    if reason := why_no_kernels(card):
+        if card is not None and card.capability >= 80:
+            _warn_once(f"viva_jax is using XLA, which is slower: {reason}")
+        return Verdict(False, False, reason)
+    assert card is not None
+    product = describe(x, weights, grouped=grouped, activation=activation)
+    if reason := _unlike(product, weights) or _unsupported(product, card):
+        return Verdict(False, False, reason)
+    if product.encoding is None and not grouped:
+        fuses = activation is not None or len(weights) == 2
+        if not (card.hopper and fuses and product.tokens >= _TOKENS_WORTH_FUSING):
+            return Verdict(True, False, "XLA is as fast for this product of a plain weight")
+    return Verdict(
+        True, True, f"the {choose(product, card).name} kernel runs it on the {card.name}"
+    )
 
 
 def multiply(
@@ -52,4 +94,66 @@ def multiply(
         activation: One of `FUSED_ACTIVATIONS`, or None.
         out_dtype: float32, bfloat16 or float16.
     """
-    raise ValueError(judge(x, weights).reason)
+    grouped, card = group_sizes is not None, default_card()
+    if not (verdict := judge(x, weights, grouped=grouped)).possible:
+        raise ValueError(verdict.reason)
+    assert card is not None
+    if bias is not None and bias.dtype.name not in HALVES:
+        bias = bias.astype(jnp.float32)
+    product = describe(
+        x,
+        weights,
+        grouped=grouped,
+        bias_dtype=None if bias is None else bias.dtype,
+        activation=activation,
+        out_dtype=out_dtype,
+    )
+    return run_product(product, choose(product, card), card, x, weights, bias, group_sizes)
+
+
+_warned: set[str] = set()
+
+
+def _warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+def _unlike(product: Product, weights: Sequence[CompressedWeight | Shaped]) -> str | None:
+    if product.dtype not in HALVES:
+        return f"x is {product.dtype}; the kernels take bfloat16 or float16 (see compute_dtype)"
+    if len({describe(jax.ShapeDtypeStruct((1, 1), product.dtype), [w]) for w in weights}) > 1:
+        return "the two weights differ in shape or recipe, so one kernel cannot run both"
+    for weight in weights:
+        quantized = isinstance(weight, CompressedWeight) and weight.format is not None
+        if not quantized and weight.dtype != product.dtype:
+            return f"the weight holds {weight.dtype} values, but x is {product.dtype}"
+    return None
+
+
+def _unsupported(p: Product, card: Card) -> str | None:
+    for name, size, most in (
+        ("the number of tokens", p.tokens, _MOST_TOKENS),
+        ("`in`", p.inputs, _LONGEST_AXIS),
+        ("`out`", p.outputs, _LONGEST_AXIS),
+        ("the number of experts", 1 if p.experts is None else p.experts, MOST_EXPERTS),
+        ("the number of rows in all experts", (p.experts or 1) * p.inputs, 2**31 - 1),
+        ("the result's size", p.tokens * p.outputs, 2**36),
+    ):
+        if not 1 <= size <= most:
+            return f"{name} is {size}; the kernels take 1 to {most}"
+    if p.group_size and (p.group_size < 16 or not step_fits_groups(p, 1)):
+        return f"group_size is {p.group_size}; the kernels take 16, 32 or a multiple of 64"
+    if p.scale_dtype not in (None, *_SCALE_DTYPES):
+        return f"the scales are {p.scale_dtype}; the kernels take {', '.join(_SCALE_DTYPES)}"
+    if p.kind == "e4m3" and card.capability < 89:
+        return f"the {card.name} has no fp8 tensor cores"
+    if p.encoding is None:
+        for name, size, multiple in (
+            ("out", p.outputs, 8 if card.hopper else 16),
+            ("in", p.inputs, 1 if card.hopper else 64),
+        ):
+            if size % multiple:
+                return f"`{name}` is {size}; for a plain weight it must be a multiple of {multiple}"
+    return None

@@ -1,0 +1,141 @@
+"""Times many tunings of many products, as data for the cost model.
+
+    python benchmarks/sweep.py PLAN.json OUT.jsonl [--seconds 120]
+
+The plan is a list of jobs, each with a `trial` (the fields of `Trial`), a `count` of tunings
+to draw from those predicted to be fastest, and optionally `portable`, `spread` (how much
+slower than the best a prediction may be) and further `tunings`. Workers compile in parallel and
+take turns on the GPU. Every tuning's result is checked.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import faulthandler
+import fcntl
+import functools
+import json
+import multiprocessing
+import os
+import random
+import time
+
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.2"
+os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
+
+import jax
+
+from viva_jax.kernels import cost, timing
+from viva_jax.kernels.card import default_card
+from viva_jax.kernels.choice import ranked
+from viva_jax.kernels.hopper_kernel import HopperTuning
+from viva_jax.kernels.run import run_product
+from viva_jax.kernels.trial import Trial, reference, worst_error
+from viva_jax.kernels.warp_kernel import WarpTuning
+
+
+def tuning_from(fields):
+    return (HopperTuning if "slabs" in fields else WarpTuning)(**fields)
+
+
+def draw(job, product, card):
+    """A third are the best predicted, and the rest are drawn at random from the plausible."""
+    order = ranked(product, card)
+    limit = job.get("spread", 1.3) * cost.microseconds(product, order[0], card)
+    top = job["count"] // 3
+    rest = [t for t in order[top:] if cost.microseconds(product, t, card) <= limit]
+    drawn = order[:top] + random.sample(rest, min(len(rest), job["count"] - top))
+    return list(dict.fromkeys([*map(tuning_from, job.get("tunings", [])), *drawn]))
+
+
+@contextlib.contextmanager
+def alone_on_gpu(path):
+    with open(path, "a") as results:
+        fcntl.flock(results, fcntl.LOCK_EX)
+        faulthandler.dump_traceback_later(15, exit=True)  # a kernel that hangs frees the card
+        try:
+            yield results
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+
+
+def measure(job, path):
+    trial = Trial(**job["trial"])
+    card = default_card().portable() if job.get("portable") else default_card()
+    product, key = trial.product, jax.random.PRNGKey(0)
+    count = timing.copy_count(trial.shapes, 2 * trial.tokens * trial.inputs * trial.outputs)
+
+    def prepare(key):
+        operands = trial.operands(key)
+        return operands, reference(product, operands)
+
+    prepared = jax.jit(prepare).lower(key).compile()
+    duplicate = jax.jit(lambda o: timing.make_copies(o, 1)[0]).lower(trial.shapes).compile()
+    y, answer = (
+        jax.ShapeDtypeStruct((trial.tokens, trial.outputs), d) for d in (trial.dtype, "f4")
+    )
+    check = worst_error.lower(y, answer, answer).compile()
+    programs = {}
+    for tuning in draw(job, product, card):
+        kernel = functools.partial(run_product, product, tuning, card)
+        try:
+            programs[tuning] = timing.lower_over(kernel, [trial.shapes] * count).compile()
+        except Exception as error:
+            print(trial, tuning, repr(error)[:300], flush=True)
+    with alone_on_gpu(path) as results:
+        start = time.time()
+        operands, expected = prepared(key)
+        copies = [duplicate(operands) for _ in range(count)]
+        errors = {t: float(check(run(copies)[-1], *expected)) for t, run in programs.items()}
+        timers = {t: timing.timer(run, copies, 0.004) for t, run in programs.items()}
+        for tuning, microseconds in timing.in_turns(timers).items():
+            record = {
+                "trial": job["trial"],
+                "portable": not card.hopper,
+                "tuning": dataclasses.asdict(tuning),
+                "microseconds": round(microseconds, 2),
+                "error": errors[tuning],
+                "held": round(time.time() - start, 2),
+            }
+            print(json.dumps(record), file=results)
+
+
+def work(jobs, taken, path):
+    while True:
+        with taken.get_lock():
+            index, taken.value = taken.value, taken.value + 1
+        if index >= len(jobs):
+            return
+        try:
+            measure(jobs[index], path)
+        except Exception:
+            print("failed:", jobs[index], flush=True)
+            raise
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("plan")
+    parser.add_argument("out")
+    parser.add_argument("--seconds", type=float, default=120)
+    parser.add_argument("--workers", type=int, default=max(1, os.cpu_count() - 2))
+    args = parser.parse_args()
+    with open(args.plan) as file:
+        jobs = json.load(file)
+    context = multiprocessing.get_context("spawn")
+    taken, workers, deadline = context.Value("i", 0), [], time.time() + args.seconds
+    while time.time() < deadline and (workers or taken.value < len(jobs)):
+        # A kernel that faults ends its process, so workers are replaced.
+        while len(workers) < args.workers and taken.value < len(jobs):
+            workers.append(context.Process(target=work, args=(jobs, taken, args.out)))
+            workers[-1].start()
+        time.sleep(0.2)
+        workers = [worker for worker in workers if worker.is_alive()]
+    for worker in workers:
+        worker.kill()
+    print(f"{min(taken.value, len(jobs))} of {len(jobs)} jobs begun")
+
+
+if __name__ == "__main__":
+    main()

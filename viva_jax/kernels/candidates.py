@@ -1,0 +1,115 @@
+"""The tunings that can run a product on a card."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+
+from viva_jax.kernels.card import Card
+from viva_jax.kernels.hopper_kernel import REGISTERS, SLAB, HopperTuning
+from viva_jax.kernels.product import Product, ceil_div, round_up
+from viva_jax.kernels.run import Tuning, kernel_for
+from viva_jax.kernels.warp_kernel import WarpTuning
+
+
+def candidates(product: Product, card: Card) -> list[Tuning]:
+    """Those worth considering, in no order."""
+    found: list[Tuning | None] = []
+    if product.encoding is not None or (product.inputs % 64 == 0 and product.outputs % 16 == 0):
+        if not card.hopper or rows_per_expert(product) <= 32:
+            found += _streaming(product, card)
+        if not card.hopper:
+            found += _tiled(product, card)
+    if card.hopper and (product.encoding is not None or product.outputs % 8 == 0):
+        found += _hopper(product, card)
+    return list(dict.fromkeys(tuning for tuning in found if tuning is not None))
+
+
+def rows_per_expert(product: Product) -> int:
+    return ceil_div(product.tokens, product.experts or 1)
+
+
+def _token_tiles(product: Product, sizes: tuple[int, ...]) -> list[int]:
+    """The sizes up to the first that holds an expert's rows, which may be above their mean."""
+    rows = product.tokens if product.experts is None else 2 * rows_per_expert(product)
+    enough = next((size for size in sizes if size >= min(rows, product.tokens)), sizes[-1])
+    return [size for size in sizes if enough // 4 <= size <= enough]
+
+
+def _deepest(product: Product, tuning: Tuning, shared_bytes: int) -> Tuning | None:
+    """The tuning with as many of its stages as fit."""
+    for stages in range(tuning.stages, 1, -1):
+        kernel = kernel_for(product, dataclasses.replace(tuning, stages=stages))
+        if not kernel.is_valid:
+            break
+        if kernel.launch.shared_bytes <= shared_bytes:
+            return kernel.tuning
+    return None
+
+
+def _streaming(p: Product, card: Card) -> Iterator[Tuning | None]:
+    """Few tokens: teams split the inputs, and the outputs are dealt evenly to the SMs."""
+    for tokens, (team, teams), ranks, per_sm in itertools.product(
+        _token_tiles(p, (8, 16, 32))[-1 if p.experts is None else -2 :],
+        ((1, 4), (1, 8), (1, 16), (2, 4), (2, 8), (4, 2), (4, 4)),
+        (1, 2) if card.hopper and p.experts is None else (1,),
+        (1, 2, 4),
+    ):
+        warps = team * teams
+        registers = min(255, 2048 // (warps * per_sm))
+        most = min(8, (registers - 48) // ((tokens // 2 + 6) * p.weights), p.tiles)
+        if most < 1 or (ranks * teams > max(p.blocks, 4)):
+            continue
+        share = ceil_div(p.tiles * p.row_tiles(tokens) * ranks, card.sms * per_sm * team)
+        tiles = ceil_div(share, ceil_div(share, most))
+        if p.experts is not None:
+            tiles = 2 ** (tiles.bit_length() - 1)
+        for blocks, stages in itertools.product((1, 2, 4), (2, 3, 5)):
+            if blocks == 1 or (blocks * tiles * p.weights <= 8 and p.blocks >= 4 * blocks * teams):
+                tuning = WarpTuning(tokens, tiles, team, teams, stages, blocks, ranks)
+                yield _deepest(p, tuning, (card.shared_bytes + 1024) // per_sm - 1024)
+
+
+def _tiled(p: Product, card: Card) -> Iterator[Tuning | None]:
+    """Many tokens without `wgmma`: large teams, and as many sums as registers hold."""
+    if rows_per_expert(p) <= 16:
+        return
+    for tokens, sums, (team, teams), blocks in itertools.product(
+        _token_tiles(p, (32, 64, 96, 128)), (64, 128, 192), ((4, 1), (8, 1), (4, 2), (2, 4)), (1, 2)
+    ):
+        tiles = min(p.tiles, 4, sums // (tokens // 2 * p.weights))
+        if tiles:
+            yield _deepest(p, WarpTuning(tokens, tiles, team, teams, 4, blocks), card.shared_bytes)
+
+
+def _hopper(p: Product, card: Card) -> Iterator[Tuning | None]:
+    sizes = (8, 16, 32, 48, 64, 96, 128, 160, 176, 192, 208, 224, 256)
+    for tokens, (slabs, warpgroups), blocks, (sharing, ranks) in itertools.product(
+        _token_tiles(p, sizes),
+        ((1, 1), (1, 2), (2, 2), (1, 3), (1, 4)),
+        (1, 2, 4),
+        ((1, 1), (2, 1), (1, 2), (1, 3), (1, 4)),
+    ):
+        operands = slabs * p.weights
+        spare = REGISTERS[warpgroups][1] - operands * tokens // 2 - 32
+        mmas = blocks * p.mmas_per_block
+        tiles = p.row_tiles(tokens) * ceil_div(p.outputs, SLAB * slabs * warpgroups)
+        if (
+            spare < 0
+            or (ranks > 1 and (tiles * ranks > card.sms or p.blocks < 4 * ranks * blocks))
+            or (sharing > 1 and (tokens < 64 or p.outputs <= SLAB * slabs * warpgroups))
+            or (blocks > 2 and tokens > 64)
+            or (warpgroups == 1 and tiles * ranks > 2 * card.sms)
+        ):
+            continue
+        if p.element is None:
+            batches = [1, 2] if p.sparse and blocks > 1 else [1]
+        else:  # two batches of decoded registers are alive at once
+            fitting = [n for n in (2, 4, 8) if mmas % n == 0 and 8 * operands * mmas // n <= spare]
+            batches = [n for n in fitting if operands * mmas // n <= 8][:2]
+        for count in batches:
+            resident = round_up(card.sms - sharing + 1, sharing)
+            tuning = HopperTuning(
+                tokens, slabs, warpgroups, 8, blocks, count, sharing, ranks, resident=resident
+            )
+            found = _deepest(p, tuning, card.shared_bytes)
+            yield found if found is not None and found.stages >= 3 else None

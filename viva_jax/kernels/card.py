@@ -1,0 +1,57 @@
+"""What the kernels need to know about the GPU that they are traced for."""
+
+import dataclasses
+import os
+from typing import Any
+
+import jax
+
+OLDEST_JAX = (0, 11, 2)
+PORTABLE_VARIABLE = "VIVA_JAX_PORTABLE_KERNELS"
+
+# The most shared memory that a block can have, by compute capability; other cards have 99 KiB.
+# Mosaic GPU keeps a few bytes of it.
+_SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
+
+
+@dataclasses.dataclass(frozen=True)
+class Card:
+    """A GPU.
+
+    Attributes:
+        name: As JAX reports it.
+        capability: Such as 90 for 9.0.
+        sms: Streaming multiprocessors.
+        shared_bytes: The most that a block can have.
+        hopper: Whether kernels may use `wgmma`, the copy engine and clusters.
+    """
+
+    name: str
+    capability: int
+    sms: int
+    shared_bytes: int
+    hopper: bool
+
+    @classmethod
+    def of(cls, name: str, capability: int, sms: int) -> "Card":
+        return cls(name, capability, sms, _shared_bytes(capability), capability == 90)
+
+    def portable(self) -> "Card":
+        """The same card, held to the instructions and the shared memory of an RTX 4090."""
+        return dataclasses.replace(self, shared_bytes=_shared_bytes(89), hopper=False)
+
+
+def default_card() -> Card | None:
+    """The default device if it is an NVIDIA GPU, which is also what Mosaic GPU lowers for."""
+    device: Any = jax.config.jax_default_device
+    if device is None or isinstance(device, str):
+        device = jax.local_devices(backend=device)[0]
+    major, _, minor = str(getattr(device, "compute_capability", "")).partition(".")
+    if device.platform not in ("gpu", "cuda") or not major.isdigit():
+        return None
+    card = Card.of(device.device_kind, 10 * int(major) + int(minor[0]), device.core_count)
+    return card.portable() if os.environ.get(PORTABLE_VARIABLE, "0") not in ("", "0") else card
+
+
+def _shared_bytes(capability: int) -> int:
+    return 1024 * _SHARED_KIB.get(capability, 99) - 128

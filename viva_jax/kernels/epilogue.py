@@ -1,0 +1,119 @@
+"""From sums to results: scales, bias, activation and gating, and the plain way to store them.
+
+A *fragment* is 16 outputs by 8 tokens. Lane `4 * g + t` holds four of its sums: outputs `g`
+and `g + 8`, each for tokens `2 * t` and `2 * t + 1`.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+
+from viva_jax.kernels.activations import ACTIVATIONS
+from viva_jax.kernels.decode import scales_as_float32
+from viva_jax.kernels.product import Product
+from viva_jax.kernels.ptx import memory, threads
+from viva_jax.kernels.ptx import numbers as f32
+from viva_jax.kernels.ptx.launch import Arguments
+from viva_jax.kernels.ptx.numbers import HALVES
+from viva_jax.kernels.ptx.program import Int, Value, advance, both
+from viva_jax.kernels.schedule import Work
+from viva_jax.weights.layout import TILE
+
+Fragment = Sequence[Value]
+
+
+class Epilogue:
+    """Finishes the fragments of one tile of outputs.
+
+    Construct it before the main loop: it starts its loads then, which hides their latency.
+    For rows past the last expert they read as 0, and so the result is 0.
+    """
+
+    def __init__(self, product: Product, args: Arguments, work: Work, tile: Value) -> None:
+        self._product, self._args, self._work, self._tile = product, args, work, tile
+        leaves = []
+        if product.scale_dtype is not None and product.group_size is None:
+            leaves.append(("scales", product.scale_dtype, product.groups))
+        if product.channel_scales:
+            leaves.append(("channel_scales", "float32", 1))
+        self._raw_scales = [
+            [(dtype, self._load_scales(f"{leaf}{i}", dtype, rows)) for leaf, dtype, rows in leaves]
+            for i in range(product.weights)
+        ]
+        self._raw_bias = [self._load_bias(half) for half in range(2) if product.bias_dtype]
+
+    def finish(self, sums: Sequence[Fragment], token_scales: Sequence[Value] | None) -> list[Value]:
+        """A fragment's float32 results, from its sums for each weight."""
+        p, results = self._product, []
+        for i in range(4):
+            values = []
+            for weight, fragment in enumerate(sums):
+                value = f32.int_to_float(fragment[i]) if p.kind == "s8" else fragment[i]
+                if token_scales is not None:
+                    value = f32.multiply(value, token_scales[i % 2])
+                for scales in self._scales[weight]:
+                    value = f32.multiply(value, scales[i // 2])
+                values.append(value)
+            result = f32.add(values[0], self._bias[i // 2]) if p.bias_dtype else values[0]
+            if p.activation is not None:
+                result = ACTIVATIONS[p.activation](result, p.out_dtype == "bfloat16")
+            results.append(functools.reduce(f32.multiply, values[1:], result))
+        return results
+
+    def store(self, results: Sequence[Value], group: Int, where: Value | None = None) -> None:
+        """Writes the fragment of tokens `8 * group` and up, value by value."""
+        p, size = self._product, self._product.out_itemsize
+        row = self._work.first_row + threads.lane_index() % 4 * 2 + group * 8
+        corner = advance(self._args.pointer("y"), row, p.outputs * size) + self._output(0) * size
+        for i, result in enumerate(results):
+            inside = both(row + i % 2 < self._work.end_row, self._output(i // 2) < p.outputs, where)
+            word = result if size == 4 else HALVES[p.out_dtype].pack(result, result)
+            memory.store(corner + (i % 2 * p.outputs + i // 2 * 8) * size, [word], size, inside)
+
+    @functools.cached_property
+    def _scales(self) -> list[list[list[Value]]]:
+        return [[scales_as_float32(*raw) for raw in weight] for weight in self._raw_scales]
+
+    @functools.cached_property
+    def _bias(self) -> list[Value]:
+        half = HALVES.get(str(self._product.bias_dtype))
+        return [word if half is None else half.widen(word)[0] for word in self._raw_bias]
+
+    def _output(self, half: int) -> Value:
+        return self._tile * TILE + threads.lane_index() // 4 + 8 * half
+
+    def _load_scales(self, name: str, dtype: str, rows: int) -> list[Value]:
+        tiles, size = self._product.tiles, jnp.dtype(dtype).itemsize
+        first = advance(self._args.pointer(name), self._work.expert * rows, tiles * TILE * size)
+        address = first + (self._tile * 8 + threads.lane_index() // 4) * (2 * size)
+        return memory.load(address, 2 * size, where=both(self._tile < tiles, self._work.live))
+
+    def _load_bias(self, half: int) -> Value:
+        p, output = self._product, self._output(half)
+        size = jnp.dtype(p.bias_dtype).itemsize
+        first = advance(self._args.pointer("bias"), self._work.expert, p.outputs * size)
+        inside = both(output < p.outputs, self._work.live)
+        return memory.load(first + output * size, size, where=inside)[0]
+
+
+def load_token_scale(args: Arguments, work: Work, token: Value) -> Value:
+    """The scale of a quantized token, counted from the tile's first row."""
+    row = work.first_row + token
+    inside = both(row < work.end_row, work.live)
+    return memory.load(advance(args.pointer("token_scales"), row, 4), where=inside)[0]
+
+
+class TokenScales:
+    """The scales of a tile's tokens, held one to a lane so that they take few registers."""
+
+    def __init__(self, product: Product, args: Arguments, work: Work, tokens: int) -> None:
+        firsts = range(0, tokens, 32) if product.input_format else ()
+        self._held = [load_token_scale(args, work, threads.lane_index() + i) for i in firsts]
+
+    def of(self, group: int) -> list[Value] | None:
+        """Those of a thread's two tokens in a fragment; None if `x` is not quantized."""
+        if not self._held:
+            return None
+        first = threads.lane_index() % 4 * 2 + group % 4 * 8
+        return [threads.shuffle(self._held[group // 4], first + i) for i in range(2)]

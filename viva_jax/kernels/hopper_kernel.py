@@ -1,0 +1,359 @@
+"""The kernel built on Hopper's `wgmma` and its copy engine.
+
+One thread keeps a ring of stages full. The other warpgroups each own *slabs* of 64 outputs.
+They decode quantized weights in registers; other weights go to the tensor cores straight from
+shared memory. A block stays on its SM and takes tile after tile, so the ring never drains,
+unless tiles are too few to fill the card: then the blocks of a cluster split the inputs.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Callable
+
+from viva_jax.kernels import decode, schedule
+from viva_jax.kernels.epilogue import Epilogue, Fragment, TokenScales
+from viva_jax.kernels.hopper_store import ChunkStore, chunk_tokens
+from viva_jax.kernels.product import Product, ceil_div, round_up
+from viva_jax.kernels.ptx import memory, mma, threads
+from viva_jax.kernels.ptx.launch import Arguments, Launch
+from viva_jax.kernels.ptx.numbers import HALVES
+from viva_jax.kernels.ptx.program import Int, Value, loop, select, variable, when
+from viva_jax.kernels.schedule import Schedule, Work
+from viva_jax.kernels.split import Reduction, Split
+from viva_jax.kernels.staging import Staging, Stream, TileReader, step_fits_groups
+from viva_jax.weights.layout import BLOCK, TILE
+
+SLAB = 64
+Sums = list[list[list[Value]]]  # by slab, weight and register
+
+# Registers for a copying and for a multiplying thread, by the number of multiplying warpgroups.
+REGISTERS = {1: (0, 255), 2: (40, 232), 3: (32, 160), 4: (32, 112)}
+
+
+@dataclasses.dataclass(frozen=True)
+class HopperTuning:
+    """The shape of the kernel.
+
+    Attributes:
+        tokens: Rows of `x` for a block; a multiple of 8, up to 256.
+        slabs: Of 64 outputs, for a warpgroup.
+        warpgroups: That multiply.
+        stages: In the ring.
+        blocks: Of 64 inputs, in a stage.
+        batches: That a stage's MMAs are issued in. With two or more, one batch is decoded
+            while the one before it runs.
+        sharing: Blocks in a cluster that share each copy of `x`.
+        ranks: Blocks in a cluster that split the inputs.
+        band: See `Schedule`.
+        resident: The most blocks that are launched, unless they split the inputs.
+    """
+
+    tokens: int
+    slabs: int
+    warpgroups: int
+    stages: int
+    blocks: int = 1
+    batches: int = 1
+    sharing: int = 1
+    ranks: int = 1
+    band: int = 8
+    resident: int = 132
+
+    @property
+    def name(self) -> str:
+        return "wgmma"
+
+
+class _Ring:
+    """A thread's position in the ring. A stage's two barriers say that it is full, and empty."""
+
+    def __init__(self, start: Value, stage_bytes: int, stages: int, barriers: Value) -> None:
+        self._start, self._stage_bytes, self._stages = start, stage_bytes, stages
+        self._barriers, self._index, self.parity = barriers, variable(0), variable(0)
+
+    @property
+    def stage(self) -> Value:
+        return self._start + self._index * self._stage_bytes
+
+    @property
+    def full(self) -> Value:
+        return self._barriers + self._index * 16
+
+    @property
+    def empty(self) -> Value:
+        return self.full + 8
+
+    def step(self) -> None:
+        wraps = self._index.equals(self._stages - 1)
+        self._index.set(select(wraps, 0, self._index + 1))
+        self.parity.set(self.parity ^ 1, where=wraps)
+
+
+class HopperKernel:
+    """One product at one tuning."""
+
+    def __init__(self, product: Product, tuning: HopperTuning) -> None:
+        self.product, self.tuning = p, t = product, tuning
+        self._width = SLAB * t.slabs * t.warpgroups
+        self._cluster = t.sharing * t.ranks
+        self._columns = ceil_div(p.outputs, self._width * t.sharing)
+        self._steps = ceil_div(p.blocks, t.blocks)
+        self._staging = Staging(p, self._width // TILE, t.blocks)
+        self._x_bytes = t.tokens * t.blocks * BLOCK * p.x_itemsize
+        self._stage_bytes = round_up(self._x_bytes + p.weights * self._staging.nbytes, 1024)
+        self._split, self._chunk = None, chunk_tokens(p, t.tokens)
+        self._buffers = t.stages * self._stage_bytes
+        if t.ranks > 1:
+            self._split = Split(p, self._width // TILE, t.tokens // 8, 1, t.ranks, 4 * t.warpgroups)
+            self._buffers, self._chunk = max(self._buffers, self._split.nbytes), 0
+        self._table = self._buffers + t.warpgroups * 2 * self._chunk * 128
+        self._schedule = self._table + decode.TABLE_BYTES * p.has_codebook
+        self._barriers = self._schedule + schedule.table_bytes(p)
+
+    @property
+    def is_valid(self) -> bool:
+        p, t = self.product, self.tuning
+        return (
+            step_fits_groups(p, t.blocks)
+            and t.blocks * p.x_itemsize % 2 == 0
+            and t.blocks * p.mmas_per_block % t.batches == 0
+            and t.tokens % (8 * t.sharing) == 0
+            and (p.kind != "s8" or t.tokens <= 32 or t.tokens % 16 == 0)
+            and 1 in (t.sharing, t.ranks)
+            and (self._width <= 256 or not (p.group_size or p.zero_points))
+            and t.blocks <= 4
+            and t.stages >= 2
+        )
+
+    @property
+    def launch(self) -> Launch:
+        p, t = self.product, self.tuning
+        clusters = p.row_tiles(t.tokens) * self._columns
+        if t.ranks == 1:
+            clusters = min(clusters, t.resident // t.sharing)
+        shared = self._barriers + 16 * t.stages
+        return Launch(clusters * self._cluster, t.warpgroups + 1, shared, self._cluster)
+
+    def __call__(self, args: Arguments) -> None:
+        p, t = self.product, self.tuning
+        barriers, is_copier = args.shared + self._barriers, threads.warp_index() >= 4 * t.warpgroups
+        with when(threads.thread_index() < t.stages):
+            own = barriers + threads.thread_index() * 16
+            threads.init_barrier(own, 1)
+            threads.init_barrier(own + 8, 4 * t.warpgroups * t.sharing)
+            threads.publish_barriers()
+        tiles = Schedule(p, args, args.shared + self._schedule, t.tokens, self._columns, t.band)
+        threads.sync_block()
+        if t.sharing > 1:
+            threads.arrive_cluster(release=False)
+            threads.wait_cluster()
+        ring = _Ring(args.shared, self._stage_bytes, t.stages, barriers)
+        few, many = REGISTERS[t.warpgroups]
+        with when(is_copier):
+            if few:
+                threads.set_register_limit(few, increase=False)
+            with when(threads.warp_index().equals(4 * t.warpgroups)):
+                self._copy(args, tiles, ring)
+            threads.exit_where()
+        if few:
+            threads.set_register_limit(many, increase=True)
+        self._consume(args, tiles, ring)
+
+    def _for_each_tile(
+        self, tiles: Schedule, body: Callable[[Work, Value, Int, Int], None]
+    ) -> None:
+        """Calls `body(work, first output, first step, last step + 1)` for the block's tiles."""
+        t, block = self.tuning, threads.block_index()
+        rank, clusters = block % self._cluster, self.launch.blocks // self._cluster
+        with loop(block // self._cluster, tiles.count, clusters) as index:
+            work = tiles.work(index)
+            column = work.column * t.sharing + rank if t.sharing > 1 else work.column
+            bounds: list[Int] = [0, self._steps]
+            if t.ranks > 1:
+                bounds = [(rank + i) * self._steps // t.ranks for i in range(2)]
+            stop = bounds[1] if work.live is None else select(work.live, bounds[1], 0)
+            body(work, column * self._width, bounds[0], stop)
+
+    def _box(self, stream: Stream) -> tuple[int, ...]:
+        stack = () if self.product.experts is None else (1,)
+        if stream.leaf in ("codes", "metadata"):
+            return (*stack, stream.rows, self._width // TILE, stream.tile_bytes // 4)
+        return (*stack, stream.rows, SLAB if stream.leaf == "plain" else self._width)
+
+    def _tensor_maps(self, args: Arguments) -> dict[str, Value]:
+        p, t = self.product, self.tuning
+        maps = {}
+        for i, (leaf, stream) in itertools.product(range(p.weights), self._staging.streams.items()):
+            name = f"{leaf}{i}"
+            maps[name] = args.tensor_map(name, self._box(stream), swizzled=leaf == "plain")
+        x_box = (t.tokens // t.sharing, 128 // p.x_itemsize)
+        return maps | {"x": args.tensor_map("x", x_box, swizzled=True)}
+
+    def _copy(self, args: Arguments, tiles: Schedule, ring: _Ring) -> None:
+        p, t, maps = self.product, self.tuning, self._tensor_maps(args)
+        leader = threads.elect()
+        share = threads.block_index() % t.sharing * (t.tokens // t.sharing)
+
+        def copy_step(work: Work, output: Value, input: Value) -> None:
+            stage, full = ring.stage, ring.full
+            threads.arrive_expecting(full, self._x_bytes + p.weights * self._staging.copied_bytes)
+            stack = () if p.experts is None else (work.expert,)
+            for i, stream in itertools.product(range(p.weights), self._staging.streams.values()):
+                target = stage + (self._x_bytes + i * self._staging.nbytes + stream.offset)
+                columns: list[tuple[Int, ...]] = [(output,)]
+                if stream.leaf in ("codes", "metadata"):
+                    columns = [(output // TILE, 0)]
+                elif stream.leaf == "plain":
+                    columns = [(output + first,) for first in range(0, self._width, SLAB)]
+                for slab, column in enumerate(columns):
+                    corner = (*stack, stream.row_of(input), *column)
+                    place = target + slab * stream.rows * 128
+                    memory.load_box(place, maps[f"{stream.leaf}{i}"], corner, full)
+            for part in range(self._x_bytes // (128 * t.tokens)):
+                corner = (work.first_row + share, input + part * 128 // p.x_itemsize)
+                place = stage + (share + part * t.tokens) * 128
+                memory.load_box(place, maps["x"], corner, full, t.sharing)
+
+        def copy_tile(work: Work, output: Value, start: Int, stop: Int) -> None:
+            with loop(start, stop) as step:
+                threads.wait_barrier(ring.empty, ring.parity ^ 1)
+                with when(leader):
+                    copy_step(work, output, step * (t.blocks * BLOCK))
+                ring.step()
+
+        self._for_each_tile(tiles, copy_tile)
+        if t.sharing > 1:  # stay until the other block's last arrivals have landed here
+            with loop(0, t.stages):
+                threads.wait_barrier(ring.empty, ring.parity ^ 1)
+                ring.step()
+
+    def _consume(self, args: Arguments, tiles: Schedule, ring: _Ring) -> None:
+        p, t, warp = self.product, self.tuning, threads.warp_index()
+        first_slab = warp // 4 * t.slabs
+        own_tiles = [(first_slab + slab) * 4 + warp % 4 for slab in range(t.slabs)]
+        table = args.shared + self._table if p.has_codebook else None
+        groups = range(t.tokens // 8)
+
+        def sync_consumers() -> None:
+            threads.sync_threads(1, 128 * t.warpgroups)
+
+        if table is not None:
+            decode.fill_table(p.element, HALVES[p.dtype], table, 128 * t.warpgroups)
+            sync_consumers()
+        buffers = args.shared + self._buffers + warp // 4 * (2 * self._chunk * 128)
+        chunks = ChunkStore(p, args, buffers, self._chunk, warp // 4 + 2)
+
+        def fragments(sums: Sums, slab: int, group: int) -> list[Fragment]:
+            return [weight[4 * group : 4 * group + 4] for weight in sums[slab]]
+
+        def whole_tile(work: Work, output: Value, start: Int, stop: Int) -> None:
+            epilogues = [Epilogue(p, args, work, output // TILE + tile) for tile in own_tiles]
+            scales = TokenScales(p, args, work, t.tokens)
+            sums = self._main_loop(ring, first_slab, own_tiles, table, start, stop)
+            for slab, epilogue in enumerate(epilogues):
+
+                def results(group: int, slab: int = slab) -> list[Value]:
+                    return epilogues[slab].finish(fragments(sums, slab, group), scales.of(group))
+
+                if self._chunk:
+                    chunks.store(work, output + (first_slab + slab) * SLAB, t.tokens, results)
+                else:
+                    for group in groups:
+                        epilogue.store(results(group), group)
+
+        def part_of_tile(work: Work, output: Value, start: Int, stop: Int) -> None:
+            assert self._split is not None
+            rank, first = threads.block_index() % t.ranks, output // TILE
+            reduction = Reduction(self._split, args, work, args.shared, rank, first.__add__)
+            sums = self._main_loop(ring, first_slab, own_tiles, table, start, stop)
+            sync_consumers()  # the sums take the place of the stages
+            for (slab, tile), group in itertools.product(enumerate(own_tiles), groups):
+                reduction.deposit(0, tile, group, fragments(sums, slab, group))
+            reduction.finish(sync_consumers)
+
+        self._for_each_tile(tiles, whole_tile if self._split is None else part_of_tile)
+        if self._chunk:
+            chunks.drain()
+
+    def _main_loop(
+        self,
+        ring: _Ring,
+        first_slab: Value,
+        own_tiles: list[Value],
+        table: Value | None,
+        start: Int,
+        stop: Int,
+    ) -> Sums:
+        p, t, lane = self.product, self.tuning, threads.lane_index()
+        sums = [
+            [[variable(0) for _ in range(t.tokens // 2)] for _ in range(p.weights)]
+            for _ in own_tiles
+        ]
+        per_batch = t.blocks * p.mmas_per_block // t.batches
+        # A running MMA still reads its registers, so a lone batch must end before it is refilled.
+        overlap = t.batches > 1 or (p.element is None and not p.sparse)
+        previous, arrives = variable(0), lane < t.sharing
+
+        def release(barrier: Value, where: Value) -> None:
+            threads.arrive(barrier, where, lane % t.sharing if t.sharing > 1 else None)
+
+        with loop(start, stop) as step:
+            threads.wait_barrier(ring.full, ring.parity)
+            stage = ring.stage
+            weights = [stage + (self._x_bytes + i * self._staging.nbytes) for i in range(p.weights)]
+            readers = {
+                (slab, i): TileReader(self._staging, weight, tile, table)
+                for slab, tile in enumerate(own_tiles)
+                for i, weight in enumerate(weights)
+            }
+            for batch in range(t.batches):
+                operands = [
+                    (
+                        sums[slab][i],
+                        reader.operand(index)
+                        if p.element is not None
+                        else self._left(weights[i], first_slab + slab, index),
+                        self._right(stage, index),
+                        reader.sparsity(index),
+                    )
+                    for index in range(batch * per_batch, (batch + 1) * per_batch)
+                    for (slab, i), reader in readers.items()
+                ]
+                mma.begin_mmas()
+                for operand in operands:
+                    mma.warpgroup_mma(p.kind, *operand, transpose_a=p.encoding is None)
+                mma.commit_mmas()
+                mma.wait_mmas(int(overlap))
+                if overlap and batch == 0:
+                    release(previous, arrives & (step > start))
+            if overlap:
+                previous.set(ring.empty)
+            else:
+                release(ring.empty, arrives)
+            ring.step()
+        if overlap:
+            mma.wait_mmas(0)
+            release(previous, arrives & (previous > 0))
+        return sums
+
+    def _right(self, stage: Value, index: int) -> Value:
+        part, within = divmod(index * self.product.x_bytes_per_mma, 128)
+        offset = part * self.tuning.tokens * 128 + within
+        return mma.descriptor(_sixteenths(stage) + offset // 16, row_stride=1024, swizzled=True)
+
+    def _left(self, weight: Value, slab: Value, index: int) -> Value:
+        if self.product.encoding is None:
+            start = _sixteenths(weight + slab * (self.tuning.blocks * BLOCK * 128))
+            return mma.descriptor(start + index * 128, row_stride=1024, swizzled=True)
+        codes = self._staging.streams["codes"]
+        block, within = divmod(index, self.product.mmas_per_block)
+        start = _sixteenths(weight + slab * (4 * codes.tile_bytes))
+        offset = block * codes.pitch + within * 256
+        return mma.descriptor(
+            start + offset // 16, row_stride=codes.tile_bytes // 2, swizzled=False
+        )
+
+
+def _sixteenths(address: Value) -> Value:
+    # In a cluster, the high bits of a shared address hold the block's rank.
+    return (address & 0x3FFFF) >> 4

@@ -1,0 +1,73 @@
+"""Storing a warpgroup's 16-bit results in whole 128-byte rows, while it goes on computing."""
+
+from collections.abc import Callable
+
+from viva_jax.kernels.product import Product
+from viva_jax.kernels.ptx import memory, threads
+from viva_jax.kernels.ptx.launch import Arguments
+from viva_jax.kernels.ptx.numbers import HALVES
+from viva_jax.kernels.ptx.program import Value, advance, loop, variable, when
+from viva_jax.kernels.schedule import Work
+
+
+def chunk_tokens(product: Product, tokens: int) -> int:
+    """The rows of one staged chunk, or 0 if results must be stored value by value."""
+    if product.out_itemsize != 2 or product.outputs % 8 or tokens % 16:
+        return 0
+    return 16 if tokens % 32 else 32
+
+
+class ChunkStore:
+    """Transposes chunks of `rows` tokens by 64 outputs through two buffers in shared memory."""
+
+    def __init__(
+        self, product: Product, args: Arguments, buffers: Value, rows: int, barrier: Value
+    ) -> None:
+        self._product, self._args, self._rows, self._barrier = product, args, rows, barrier
+        self._buffers, self._turn = buffers, variable(0)
+        self._thread = threads.thread_index() % 128
+
+    def store(
+        self, work: Work, output: Value, tokens: int, results: Callable[[int], list[Value]]
+    ) -> None:
+        """Writes 64 outputs from `output` on; `results` gives the fragment of a token group."""
+        half, lane = HALVES[self._product.out_dtype], threads.lane_index()
+        place = self._place(lane // 16 * 8 + lane % 8, self._thread // 32 * 2 + lane // 8 % 2)
+        leader = self._thread.equals(0)
+        tensor_map = self._args.tensor_map("y", (self._rows, 64), swizzled=True)
+        for first in range(0, tokens, self._rows):
+            buffer = self._buffers + self._turn
+            for token in range(0, self._rows, 16):
+                values = [v for i in range(2) for v in results((first + token) // 8 + i)]
+                words = [half.pack(*values[i : i + 2]) for i in range(0, 8, 2)]
+                memory.store_transposed(buffer + place + token * 128, words)
+            memory.publish_to_copy_engine()
+            # Waiting before the barrier tells all four warps that the other buffer is free.
+            memory.wait_boxes_read(leader)
+            threads.sync_threads(self._barrier, 128)
+            row = work.first_row + first
+            if self._product.experts is None:
+                memory.store_box(tensor_map, (row, output), buffer, leader)
+            else:  # the copy engine cannot stop at another expert's rows
+                whole = row + self._rows <= work.end_row
+                memory.store_box(tensor_map, (row, output), buffer, leader & whole)
+                with when(~whole & (row < work.end_row)):
+                    self._store_some(buffer, row, work, output)
+            self._turn.set(self._turn ^ self._rows * 128)
+
+    def drain(self) -> None:
+        """Keeps the block, and so its buffers, alive until the last chunk has been read."""
+        memory.wait_boxes_read(self._thread.equals(0))
+
+    def _store_some(self, buffer: Value, row: Value, work: Work, output: Value) -> None:
+        outputs, piece = self._product.outputs, self._thread % 8
+        column = output + piece * 8
+        with loop(0, self._rows, 16) as first:
+            token = first + self._thread // 8
+            target = advance(self._args.pointer("y"), row + token, 2 * outputs) + column * 2
+            inside = (row + token < work.end_row) & (column < outputs)
+            memory.store(target, memory.load(buffer + self._place(token, piece), 16), 16, inside)
+
+    @staticmethod
+    def _place(token: Value, piece: Value) -> Value:
+        return token * 128 + (piece ^ token % 8) * 16

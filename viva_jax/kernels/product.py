@@ -1,0 +1,137 @@
+"""The static description of a product, from which a kernel is built."""
+
+import dataclasses
+
+import jax.numpy as jnp
+
+from viva_jax.formats.catalog import FORMATS
+from viva_jax.formats.elements import Codebook, Element
+from viva_jax.weights.layout import BLOCK, TILE
+from viva_jax.weights.weight import Encoding
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, b: int) -> int:
+    return ceil_div(a, b) * b
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """`act(x @ w + bias)`, or the gated or grouped form of it.
+
+    The kernels compute its transpose, because sparse MMAs want the weight on the left.
+    That also lets as few as 8 tokens fill an MMA.
+
+    Attributes:
+        tokens: Rows of `x`.
+        inputs: Rows of the weight.
+        outputs: Columns of the weight.
+        dtype: Of `x`: "bfloat16" or "float16".
+        encoding: Of the weight; None for a plain array of `dtype`.
+        zero_points: Whether the weight has them.
+        channel_scales: Whether the weight has a second scale for each output.
+        weights: 2 for a gated product.
+        experts: The size of the stack in a grouped product, or None.
+        bias_dtype: None without a bias.
+        activation: A name from `activations.ACTIVATIONS`, or None.
+        out_dtype: Of the result.
+    """
+
+    tokens: int
+    inputs: int
+    outputs: int
+    dtype: str = "bfloat16"
+    encoding: Encoding | None = None
+    zero_points: bool = False
+    channel_scales: bool = False
+    weights: int = 1
+    experts: int | None = None
+    bias_dtype: str | None = None
+    activation: str | None = None
+    out_dtype: str = "bfloat16"
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.inputs, BLOCK)
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.outputs, TILE)
+
+    @property
+    def sparse(self) -> bool:
+        return self.encoding is not None and self.encoding.sparsity is not None
+
+    @property
+    def eight_bit(self) -> bool:
+        """Whether the 8-bit tensor cores run it."""
+        return self.encoding is not None and self.encoding.eight_bit_mma
+
+    @property
+    def input_format(self) -> str | None:
+        return None if self.encoding is None else self.encoding.input_format
+
+    @property
+    def kind(self) -> str:
+        """The PTX type of the MMAs' operands."""
+        if self.eight_bit:
+            return "s8" if self.input_format == "int8" else "e4m3"
+        return "bf16" if self.dtype == "bfloat16" else "f16"
+
+    @property
+    def element(self) -> Element | None:
+        """What registers are decoded from; None if the tensor cores read the codes as they are."""
+        if self.encoding is None or self.encoding.format is None or self.eight_bit:
+            return None
+        return FORMATS[self.encoding.format].element
+
+    @property
+    def has_codebook(self) -> bool:
+        return isinstance(self.element, Codebook)
+
+    @property
+    def scale_dtype(self) -> str | None:
+        return None if self.encoding is None else self.encoding.scale_dtype
+
+    @property
+    def group_size(self) -> int | None:
+        """None if one scale serves all inputs, and can therefore wait for the epilogue."""
+        size = None if self.encoding is None else self.encoding.group_size
+        return size if size is not None and size < self.inputs else None
+
+    @property
+    def groups(self) -> int:
+        """Rows of the stored scales."""
+        size = None if self.encoding is None else self.encoding.group_size
+        return ceil_div(self.blocks * BLOCK, size) if size else 1
+
+    @property
+    def x_itemsize(self) -> int:
+        return 1 if self.eight_bit else 2
+
+    @property
+    def x_width(self) -> int:
+        """Columns of `x` as a kernel sees it: rows are padded to the 16 bytes that copies move."""
+        return round_up(self.inputs, 16 // self.x_itemsize)
+
+    @property
+    def x_bytes_per_mma(self) -> int:
+        return 64 if self.sparse else 32
+
+    @property
+    def mmas_per_block(self) -> int:
+        return BLOCK * self.x_itemsize // self.x_bytes_per_mma
+
+    @property
+    def out_itemsize(self) -> int:
+        return jnp.dtype(self.out_dtype).itemsize
+
+    def row_tiles(self, tokens: int) -> int:
+        """The most tiles of `tokens` rows that it can take, since no tile spans two experts."""
+        if self.experts is None:
+            return ceil_div(self.tokens, tokens)
+        groups = min(self.experts + 1, self.tokens)
+        return groups + (self.tokens - groups) // tokens

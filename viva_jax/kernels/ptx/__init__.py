@@ -1,0 +1,1 @@
+"""The unstable corner: PTX instructions as Python functions, and the bridge to Pallas."""

@@ -1,0 +1,91 @@
+"""The tensor cores' instructions, dense and sparse.
+
+Each takes 32 bytes of every row of its left operand, the weight. A dense one takes 32 bytes of
+every token, and a sparse one 64. `kind` is the operands' PTX type: bf16, f16, s8 or e4m3.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from viva_jax.kernels.ptx.program import Operand, Value, emit, op, variable
+
+
+class Sparsity(NamedTuple):
+    """A word of metadata, and which threads of each quad hold the part that applies."""
+
+    metadata: Value
+    selector: int
+
+
+def _depth(kind: str, sparse: bool) -> int:
+    return (16 if kind in ("bf16", "f16") else 32) * (2 if sparse else 1)
+
+
+def _sum_type(kind: str) -> str:
+    return "s32" if kind == "s8" else "f32"
+
+
+def warp_mma(
+    kind: str,
+    sums: Sequence[Value],
+    a: Sequence[Value],
+    b: Sequence[Value],
+    sparsity: Sparsity | None,
+) -> None:
+    """Adds the product of 16 outputs and 8 tokens to four sums in each thread."""
+    sparse, total = sparsity is not None, _sum_type(kind)
+    emit(
+        f"mma{'.sp::ordered_metadata' * sparse}.sync.aligned.m16n8k{_depth(kind, sparse)}"
+        f".row.col.{total}.{kind}.{kind}.{total}",
+        sums, a, b, sums, *(sparsity or ()),
+    )  # fmt: skip
+
+
+def warpgroup_mma(
+    kind: str,
+    sums: Sequence[Value],
+    a: Value | Sequence[Value],
+    b: Value,
+    sparsity: Sparsity | None,
+    *,
+    transpose_a: bool = False,
+) -> None:
+    """Starts to add the product of 64 outputs and `2 * len(sums)` tokens to the sums (Hopper).
+
+    `b` is a `descriptor`, and `a` is one or four registers.
+    """
+    sparse = sparsity is not None
+    options: list[Operand] = [variable(1, "p")]  # keep the sums
+    if kind != "s8":
+        options += [1, 1]  # negate neither operand
+    if kind in ("bf16", "f16"):
+        options += [int(transpose_a), 0] if isinstance(a, Value) else [0]
+    emit(
+        f"wgmma.mma_async{'.sp' * sparse}.sync.aligned.m64n{2 * len(sums)}k{_depth(kind, sparse)}"
+        f".{_sum_type(kind)}.{kind}.{kind}",
+        sums, a, b, *(sparsity or ()), *options,
+    )  # fmt: skip
+
+
+def descriptor(sixteenths: Value, *, row_stride: int, swizzled: bool) -> Value:
+    """Describes an operand at the shared address `16 * sixteenths`.
+
+    `row_stride` is the distance between groups of eight rows. Rows are 128 swizzled bytes, or
+    else the operand is made of cores, which follow one another along the inputs.
+    """
+    low = sixteenths if swizzled else sixteenths + (128 // 16 << 16)
+    return op("mov.b64", [low, variable(row_stride // 16 | swizzled << 30)], kind="l")
+
+
+def begin_mmas() -> None:
+    """Orders earlier writes to registers before the warpgroup MMAs that follow."""
+    emit("wgmma.fence.sync.aligned")
+
+
+def commit_mmas() -> None:
+    emit("wgmma.commit_group.sync.aligned")
+
+
+def wait_mmas(pending: int) -> None:
+    """Waits until at most this many committed groups are unfinished."""
+    emit("wgmma.wait_group.sync.aligned", pending)

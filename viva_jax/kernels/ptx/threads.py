@@ -1,0 +1,112 @@
+"""Who a thread is, and how threads meet."""
+
+from viva_jax.kernels.ptx.program import Int, Value, emit, op, select, until, variable
+
+
+def thread_index() -> Value:
+    return variable("%tid.x")
+
+
+def lane_index() -> Value:
+    return thread_index() % 32
+
+
+def warp_index() -> Value:
+    # The shuffle tells ptxas that all lanes agree, so it can use the uniform registers.
+    return shuffle(thread_index() // 32, 0)
+
+
+def block_index() -> Value:
+    """Blocks of one cluster are consecutive."""
+    return variable("%ctaid.x")
+
+
+def shuffle(value: Value, lane: Int) -> Value:
+    """The value that another lane holds."""
+    return op("shfl.sync.idx.b32", value, lane, 31, -1)
+
+
+def shuffle_up(value: Value, distance: int) -> Value:
+    """The value of the lane that is `distance` lower, or 0 if there is none."""
+    return select(lane_index() >= distance, op("shfl.sync.up.b32", value, distance, 0, -1), 0)
+
+
+def count_lanes(condition: Value) -> Value:
+    return op("popc.b32", op("vote.sync.ballot.b32", condition, -1))
+
+
+def warp_maximum(value: Value) -> Value:
+    return op("redux.sync.max.u32", value, -1)
+
+
+def sync_warp() -> None:
+    emit("bar.warp.sync", -1)
+
+
+def sync_block() -> None:
+    emit("bar.sync", 0)
+
+
+def sync_threads(barrier: Int, threads: int) -> None:
+    """Meets `threads` threads at one of the barriers 1 to 15."""
+    emit("bar.sync", barrier, threads)
+
+
+def arrive_cluster(*, release: bool = True) -> None:
+    """The first half of a barrier over the threads of the cluster that have not exited."""
+    emit(f"barrier.cluster.arrive.{'release' if release else 'relaxed'}")
+
+
+def wait_cluster() -> None:
+    emit("barrier.cluster.wait")
+
+
+def exit_where(condition: Value | None = None) -> None:
+    emit("exit", where=condition)
+
+
+def set_register_limit(count: int, *, increase: bool) -> None:
+    """Moves registers between the warpgroups of a block (Hopper)."""
+    emit(f"setmaxnreg.{'inc' if increase else 'dec'}.sync.aligned.u32", count)
+
+
+def in_block(address: Value, rank: Int) -> Value:
+    """The same shared address in another block of the cluster."""
+    return op("mapa.shared::cluster.u32", address, rank)
+
+
+def init_barrier(barrier: Value, arrivals: int) -> None:
+    emit("mbarrier.init.shared::cta.b64", f"[{barrier.name}]", arrivals)
+
+
+def publish_barriers() -> None:
+    """Makes initialized barriers visible to the copy engine and to the cluster."""
+    emit("fence.mbarrier_init.release.cluster")
+
+
+def arrive(barrier: Value, where: Value, rank: Value | None = None) -> None:
+    """Arrives at a barrier of this block, or of the block with this rank."""
+    if rank is None:
+        emit("mbarrier.arrive.shared::cta.b64", "_", f"[{barrier.name}]", where=where)
+    else:
+        remote = in_block(barrier, rank)
+        emit("mbarrier.arrive.shared::cluster.b64", "_", f"[{remote.name}]", where=where)
+
+
+def arrive_expecting(barrier: Value, nbytes: int) -> None:
+    """Arrives, and makes the phase also wait for this many copied bytes."""
+    emit("mbarrier.arrive.expect_tx.shared::cta.b64", "_", f"[{barrier.name}]", nbytes)
+
+
+def wait_barrier(barrier: Value, parity: Int) -> None:
+    """Waits until the phase with this parity has ended."""
+    done = Value("p")
+    with until(done):
+        emit("mbarrier.try_wait.parity.shared::cta.b64", done, f"[{barrier.name}]", parity)
+
+
+def elect() -> Value:
+    """True in one lane of the warp (Hopper)."""
+    chosen = Value("p")
+    emit("elect.sync", f"_|{chosen.name}", -1)
+    return chosen
