@@ -1,11 +1,18 @@
 """A compact Llama and Qwen2 decoder: loading, generation and evaluation."""
 
-import importlib
 from typing import Any
+
+from viva_jax.extras import import_extra
 
 # Each name's module is imported on first use, so that reading a config does not load Flax.
 _MODULES = {
     "Config": "config",
+    "Decoder": "decoder",
+    "compare": "evaluation",
+    "generate": "generation",
+    "load": "loading",
+    "load_tokenizer": "tokenizer",
+    "perplexity": "evaluation",
 }
 __all__ = [*_MODULES]
 
@@ -13,7 +20,7 @@ __all__ = [*_MODULES]
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return getattr(import_extra(f"{__name__}.{_MODULES[name]}", "models"), name)
 
 
 def __dir__() -> list[str]:

@@ -2,10 +2,12 @@
 
 import functools
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from viva_jax.models.config import Config
 
@@ -66,3 +68,48 @@ def causal_attention(config: Config, qkv: jax.Array) -> jax.Array:
     positions = jnp.arange(qkv.shape[1])[None]
     q, k, v = split_heads(config, qkv, rotation_at(config, positions))
     return attend(q, k, v, positions[:, :, None] >= positions[:, None])
+
+
+class Cache(NamedTuple):
+    """A layer's rotated keys and its values, each `[batch, heads, capacity, head_dim]`."""
+
+    keys: jax.Array
+    values: jax.Array
+
+    @classmethod
+    def empty(cls, config: Config, batch: int, capacity: int, dtype: DTypeLike) -> "Cache":
+        shape = (batch, config.num_key_value_heads, capacity, config.head_dim)
+        return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+
+
+class Cursor(NamedTuple):
+    """Where new tokens go in the cache, and what they see there; the same for every layer."""
+
+    slot: jax.Array
+    rotation: Rotation
+    visible: jax.Array
+
+
+@functools.partial(jax.jit, static_argnums=(0, 3, 4))
+def cursor_at(
+    config: Config, slot: jax.Array, starts: jax.Array, length: int, capacity: int
+) -> Cursor:
+    """For `length` tokens from `slot` on. Row `i` is padding before slot `starts[i]`."""
+    slots, keys = slot + jnp.arange(length), jnp.arange(capacity)
+    visible = (starts[:, None, None] <= keys) & (keys <= slots[:, None])
+    return Cursor(slot, rotation_at(config, slots - starts[:, None]), visible)
+
+
+def cached_attention(
+    config: Config, qkv: jax.Array, cache: Cache, cursor: Cursor
+) -> tuple[jax.Array, Cache]:
+    """Writes the new keys and values into the cache, and attends over it."""
+    q, k, v = split_heads(config, qkv, cursor.rotation)
+    write = functools.partial(
+        jax.lax.dynamic_update_slice_in_dim,
+        start_index=cursor.slot,
+        axis=2,
+        allow_negative_indices=False,
+    )
+    cache = Cache(write(cache.keys, k), write(cache.values, v))
+    return attend(q, cache.keys, cache.values, cursor.visible), cache

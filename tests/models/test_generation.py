@@ -1,0 +1,144 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import viva_jax as vj
+from tests.models.tiny import reference_logits, write_model
+from viva_jax.models import Decoder, generate, generation
+from viva_jax.models.tokenizer import TextStream
+
+PROMPTS = [[5, 9, 200, 31, 7], [77]]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("model")
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return Decoder(*write_model(folder), dtype="float32")
+
+
+@pytest.fixture(scope="module")
+def tokenizer(folder, model):
+    return vj.models.load_tokenizer(folder)
+
+
+def assert_greedy(model, prompt, new):
+    logits = reference_logits(model.config, model.tensors(), prompt + new[:-1])
+    assert new == logits[len(prompt) - 1 :].argmax(-1).tolist()
+
+
+def test_each_row_of_a_ragged_batch_is_the_greedy_continuation(model):
+    results = generate(model, PROMPTS, max_new_tokens=12)
+    for prompt, new in zip(PROMPTS, results, strict=True):
+        assert len(new) == 12
+        assert_greedy(model, prompt, new)
+
+
+def test_padding_on_either_side_changes_nothing(model):
+    padded = jnp.array([[5, 9, 200, 31, 7, -1], [0, 0, 0, 0, 0, 77]])
+    results = generate(model, padded, attention_mask=padded > 0, max_new_tokens=12)
+    assert results == generate(model, PROMPTS, max_new_tokens=12)
+
+
+def test_a_long_prompt_runs_in_pieces_and_steps_may_overshoot_the_cache(model, monkeypatch):
+    monkeypatch.setattr(generation, "PROMPT_LENGTHS", (64,))
+    monkeypatch.setattr(generation, "on_gpu", lambda: True)
+    prompts = [np.random.default_rng(0).integers(0, 256, 150).tolist(), [3]]
+    for prompt, new in zip(prompts, generate(model, prompts, max_new_tokens=64), strict=True):
+        assert len(new) == 64  # 192 + 64 slots fill the cache, and 8 does not divide 63
+        assert_greedy(model, prompt, new)
+
+
+def test_a_row_ends_at_its_own_stop_token(model):
+    first, second = generate(model, PROMPTS, max_new_tokens=12)
+    stop = next(token for token in first[3:] if token not in first[:3] + second)
+    heard = [[], []]
+    results = generate(
+        model,
+        PROMPTS,
+        max_new_tokens=12,
+        stop_tokens=[stop],
+        on_tokens=lambda row, tokens: heard[row].extend(tokens),
+    )
+    assert results == heard == [first[: first.index(stop)], second]
+    config = dataclasses.replace(model.config, eos_token_id=(first[0], second[0]))
+    ending = Decoder(config, model.tensors(), dtype="float32")
+    assert generate(ending, PROMPTS, max_new_tokens=1) == [[], []]
+
+
+def test_other_lengths_and_temperatures_compile_nothing(model, caplog):
+    options = {"temperature": 0.7, "top_p": 0.9, "max_new_tokens": 9}
+    first = generate(model, PROMPTS, **options)
+    with jax.log_compiles():
+        for length in (2, 17, 64):
+            generate(model, [[1] * length, [2]], temperature=1.3, top_p=0.5, max_new_tokens=length)
+        assert generate(model, PROMPTS, **options) == first
+        assert generate(model, PROMPTS, **options, seed=1) != first
+        assert "Compiling" not in caplog.text
+        jax.jit(lambda x: x + 1)(1)
+        assert "Compiling" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_p", "weights"),
+    [
+        (1.0, 1.0, [0.15, 0.5, 0.05, 0.3]),
+        (0.5, 1.0, [0.15**2, 0.5**2, 0.05**2, 0.3**2]),
+        (1.0, 0.7, [0, 0.5, 0, 0.3]),
+        (1.0, 1e-6, [0, 1, 0, 0]),
+        (1e-30, 1.0, [0, 1, 0, 0]),
+    ],
+)
+def test_tokens_are_drawn_as_often_as_they_should_be(temperature, top_p, weights):
+    logits = np.tile(np.log(np.float32([0.15, 0.5, 0.05, 0.3])), (20000, 1))
+    tokens, _ = generation.pick(logits, generation.make_sampler(temperature, top_p, 0))
+    shares = np.bincount(tokens, minlength=4) / len(tokens)
+    np.testing.assert_allclose(shares, np.divide(weights, sum(weights)), atol=0.015)
+    np.testing.assert_array_equal(shares == 0, np.equal(weights, 0))
+
+
+def test_texts_give_texts_and_one_prompt_gives_one_result(model, tokenizer):
+    ids = generate(model, [[104, 105], [33]], max_new_tokens=5)
+    texts = generate(model, ["hi", "!"], tokenizer=tokenizer, max_new_tokens=5)
+    assert texts == [bytes(row).decode(errors="replace") for row in ids]
+    assert generate(model, "hi", tokenizer=tokenizer, max_new_tokens=5) == texts[0]
+    assert generate(model, np.array([104, 105]), max_new_tokens=5) == ids[0]
+    assert generate(model, PROMPTS, max_new_tokens=0) == [[], []]
+
+
+def test_a_stream_holds_back_half_a_character(tokenizer):
+    text = "né \N{GRINNING FACE} and more than eight tokens"
+    stream = TextStream(tokenizer, tokenizer.encode("日本語"))
+    pieces = [stream.add([token]) for token in tokenizer.encode(text)]
+    assert [piece for piece in pieces if piece] == list(text)
+
+
+def test_logits_that_are_not_finite_are_an_error(model):
+    tensors = model.tensors() | {"model.norm.weight": jnp.full(64, jnp.nan)}
+    with pytest.raises(ValueError, match="not finite"):
+        generate(Decoder(model.config, tensors, dtype="float32"), PROMPTS, max_new_tokens=1)
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "error", "message"),
+    [
+        ("hi", {}, TypeError, "tokenizer"),
+        (5, {}, TypeError, "prompts must be"),
+        ([[1], []], {}, ValueError, "prompt 1 has no tokens"),
+        ([1, 256], {}, ValueError, "token id 256"),
+        ([1], {"max_new_tokens": 1024}, ValueError, "context of 1024"),
+        ([1], {"max_new_tokens": 1.5}, TypeError, "max_new_tokens"),
+        ([1], {"temperature": -1}, ValueError, "temperature"),
+        ([1], {"top_p": 0}, ValueError, "top_p"),
+        ([[1, 2]], {"attention_mask": [[1]]}, ValueError, "attention_mask"),
+    ],
+)
+def test_bad_calls_are_refused(model, prompts, options, error, message):
+    with pytest.raises(error, match=message):
+        generate(model, prompts, **options)

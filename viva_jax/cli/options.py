@@ -1,0 +1,90 @@
+"""The flags that name a model and its recipes."""
+
+import argparse
+import dataclasses
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from viva_jax.formats.catalog import FORMATS, INPUT_FORMATS
+from viva_jax.weights.recipe import Recipe
+from viva_jax.weights.rules import Rules
+from viva_jax.weights.weight import FLOAT_DTYPES
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
+RECIPE_HELP = (
+    f"{', '.join((*FORMATS, 'w8a8', *FLOAT_DTYPES))}, alone or followed by +2:4; 2:4; "
+    """or rules by layer in JSON, such as '{"lm_head": "int8", "*": "int4"}'"""
+)
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    """An argparse type for integers from `least` up."""
+
+    def integer(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}, not {text}")
+        return int(text)
+
+    return integer
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model",
+        nargs="?",
+        default=DEFAULT_MODEL,
+        metavar="MODEL",
+        help="a Llama or Qwen2 model: a folder, or a name on the hub (default: %(default)s)",
+    )
+    parser.add_argument("--revision", help="a branch, tag or commit on the hub")
+    parser.add_argument(
+        "--dtype",
+        choices=FLOAT_DTYPES,
+        help="of weights and activations (default: as stored, with float32 activations on a CPU)",
+    )
+
+
+def add_recipe_options(group: Any) -> None:
+    group.add_argument(
+        "--group-size",
+        type=int,
+        metavar="N",
+        help="inputs that share a scale, or -1 for a channel (default: the format's own)",
+    )
+    group.add_argument("--asymmetric", action="store_true", help="give int4 groups zero points")
+    group.add_argument("--input-format", choices=INPUT_FORMATS, help="quantize the inputs too")
+    group.add_argument("--search", action="store_true", help="pick scales by their error")
+
+
+def read_recipes(texts: Sequence[str], args: argparse.Namespace) -> list[Rules]:
+    """Parses each recipe, and gives it those of the options that make sense for it."""
+    quantized = (lambda recipe: recipe.format in FORMATS), "a quantized format"
+    lossy = (lambda recipe: recipe.format in FORMATS or recipe.sparsity), "a format or 2:4"
+    int4 = (lambda recipe: recipe.format == "int4"), "int4"
+    options = [
+        ("--group-size", "group_size", args.group_size, *quantized),
+        ("--asymmetric", "symmetric", False if args.asymmetric else None, *int4),
+        ("--input-format", "input_format", args.input_format, *quantized),
+        ("--search", "search", args.search or None, *quantized),
+        ("--method", "method", getattr(args, "method", None), *lossy),
+    ]
+    recipes = [_parse(text).rules for text in texts]
+    for flag, field, value, fits, needs in options:
+        if value is None:
+            continue
+        places = [(rules, key) for rules in recipes for key, r in rules.items() if r and fits(r)]
+        if not places:
+            raise ValueError(f"{flag} needs a --recipe with {needs}")
+        for rules, key in places:
+            rules[key] = dataclasses.replace(rules[key] or Recipe(), **{field: value})
+    return [Rules(rules) for rules in recipes]
+
+
+def _parse(text: str) -> Rules:
+    if not text.lstrip().startswith("{"):
+        return Rules(text)
+    try:
+        return Rules(json.loads(text))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"the rules {text} are not valid JSON: {error}") from None

@@ -1,0 +1,180 @@
+"""A Llama or Qwen2 decoder, as an NNX module."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
+
+from viva_jax.models.checks import float_dtype, require_tensors, token_array
+from viva_jax.models.config import BLOCK_NORMS, EMBEDDING, FINAL_NORM, HEAD, Config, block_prefix
+from viva_jax.models.layers import Block, RMSNorm, embed_of, evaluate, linear_of
+from viva_jax.models.rules import tensor_recipes
+from viva_jax.nn import products
+from viva_jax.nn.layers import Embed, Linear
+from viva_jax.nn.variables import Compressed
+from viva_jax.weights.recipe import Recipe
+from viva_jax.weights.rules import RecipeSpec
+from viva_jax.weights.weight import CompressedWeight
+
+
+class Decoder(nnx.Module):
+    """Maps token ids `[batch, length]` to float32 logits `[batch, length, vocabulary]`.
+
+    Layers have the paths of a Hugging Face checkpoint, except that q, k and v are held as one
+    `qkv_proj` wherever they are encoded alike. Rules address them by their own names all the same.
+
+    Args:
+        config: The sizes. Whether the head is tied is taken from `tensors`.
+        tensors: Arrays or compressed weights, named and shaped as in `config.tensor_shapes()`.
+        dtype: Of the activations. By default float32 on a CPU, and otherwise the embedding's.
+
+    Attributes:
+        source: The folder or hub name that the model was loaded from and its revision, or None.
+    """
+
+    def __init__(
+        self, config: Config, tensors: Mapping[str, Any], *, dtype: DTypeLike | None = None
+    ):
+        config = dataclasses.replace(config, tie_word_embeddings=f"{HEAD}.weight" not in tensors)
+        # A mapping that reads its tensors on demand tells their shapes without reading them.
+        shapes = getattr(tensors, "shapes", None) or {n: t.shape for n, t in tensors.items()}
+        require_tensors(config, shapes, "the model")
+        table = tensors[f"{EMBEDDING}.weight"]
+        default = jnp.float32 if jax.default_backend() == "cpu" else table.dtype
+        self.config = config
+        self.dtype = float_dtype(default if dtype is None else dtype)
+        self.source: tuple[str | Path, str | None] | None = None
+        # Layers round float32 inputs to bfloat16 for the kernels, unless float32 was asked for.
+        asked = None if dtype is None else self.dtype
+        options = {"dtype": self.dtype, "compute_dtype": asked if asked == jnp.float32 else None}
+        # The head comes first: compressing a large tensor takes room, and now there is most.
+        head = tensors.get(f"{HEAD}.weight")
+        self.model = Body(config, table, tensors, **options)
+        self.lm_head = nnx.data(None if head is None else _head_of(head, **options))
+
+    def __call__(self, input_ids: ArrayLike) -> jax.Array:
+        x = self.embed(token_array(input_ids, "input_ids", self.config, rank=2))
+        for block in self.blocks:
+            x = block(x)
+        return self.output()(x)
+
+    @property
+    def blocks(self) -> list[Block]:
+        return list(self.model.layers)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that the device holds for the weights."""
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+    def embed(self, ids: ArrayLike) -> jax.Array:
+        return self.model.embed_tokens(jnp.asarray(ids)).astype(self.dtype)
+
+    def output(self) -> "Output":
+        """The final norm and the head, as a module of their own."""
+        head = self.model.embed_tokens if self.lm_head is None else self.lm_head
+        return Output(self.model.norm, head)
+
+    def named_weights(self) -> Iterator[tuple[str, Any]]:
+        """Yields each tensor that the constructor takes, with q, k and v apart."""
+        yield f"{EMBEDDING}.weight", _weight(self.model.embed_tokens.embedding, EMBEDDING)
+        for index, block in enumerate(self.blocks):
+            prefix, attention = block_prefix(index), block.self_attn
+            for name in BLOCK_NORMS:
+                yield f"{prefix}{name}.weight", getattr(block, name).scale.get_value()
+            for name, layer in (attention.projections() | {"o_proj": attention.o_proj}).items():
+                yield from _linear_weights(f"{prefix}self_attn.{name}", layer)
+            for name in ("gate_proj", "up_proj", "down_proj"):
+                yield from _linear_weights(f"{prefix}mlp.{name}", getattr(block.mlp, name))
+        yield f"{FINAL_NORM}.weight", self.model.norm.scale.get_value()
+        if self.lm_head is not None:
+            yield from _linear_weights(HEAD, self.lm_head)
+
+    def tensors(self) -> dict[str, Any]:
+        """All of `named_weights`, from which `Decoder(model.config, tensors)` makes a twin."""
+        return dict(self.named_weights())
+
+    # `viva_jax.nn` and `viva_jax.training` call the next three around their matching of rules.
+
+    def separate_layers(self) -> None:
+        """Gives q, k and v a layer each, in place."""
+        for block in self.blocks:
+            block.self_attn.separate_layers()
+
+    def join_layers(self) -> None:
+        """Joins q, k and v in place, wherever they are encoded alike."""
+        for block in self.blocks:
+            block.self_attn.join_layers()
+
+    def resolve_rules(self, recipe: RecipeSpec) -> dict[str, Recipe | None]:
+        """Returns the same rules by exact path, and unties the head if they call for it."""
+        recipes = tensor_recipes(self.config, recipe)
+        if self.lm_head is None and f"{HEAD}.weight" in recipes:
+            table = _weight(self.model.embed_tokens.embedding, EMBEDDING)
+            self.lm_head = _head_of(head_from(table), dtype=self.dtype)
+            self.config = dataclasses.replace(self.config, tie_word_embeddings=False)
+        exact = {name.removesuffix(".weight"): value for name, value in recipes.items()}
+        return {path: value for path, value in exact.items() if value != Recipe()} | {"*": None}
+
+
+class Body(nnx.Module):
+    def __init__(self, config: Config, table: Any, tensors: Mapping[str, Any], **options: Any):
+        def tensor(index: int, name: str) -> Any:
+            return tensors.get(block_prefix(index) + name)
+
+        # Blocks are alike whether the head is tied or not, and so share their compiled programs.
+        config = dataclasses.replace(config, tie_word_embeddings=False)
+        self.embed_tokens = embed_of(table)
+        self.layers = nnx.List(
+            Block(config, functools.partial(tensor, index), **options)
+            for index in range(config.num_hidden_layers)
+        )
+        self.norm = RMSNorm(tensors[f"{FINAL_NORM}.weight"], config.rms_norm_eps)
+
+
+class Output(nnx.Module):
+    """Takes the last block's result to float32 logits."""
+
+    def __init__(self, norm: RMSNorm, head: Linear | Embed):
+        self.norm, self.head = norm, head
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        if not isinstance(self.head, Embed):
+            return self.head(self.norm(x))
+        return products.linear(
+            self.norm(x),
+            products.as_matrices(self.head.embedding[...], products.TABLE_AXES),
+            compute_dtype=self.head.compute_dtype,
+            out_dtype=jnp.float32,
+            backend=self.head.backend,
+        )
+
+
+def head_from(table: Any) -> Any:
+    """The `[hidden, vocabulary]` kernel that a tied embedding stands for."""
+    return evaluate(lambda table: products.as_matrices(table, products.TABLE_AXES), table)
+
+
+def _head_of(kernel: Any, **options: Any) -> Linear:
+    return linear_of(kernel, None, preferred_element_type=jnp.float32, **options)
+
+
+def _linear_weights(name: str, layer: Linear) -> Iterator[tuple[str, Any]]:
+    yield f"{name}.weight", _weight(layer.kernel, name)
+    if layer.bias is not None:
+        yield f"{name}.bias", layer.bias.get_value()
+
+
+def _weight(variable: Any, name: str) -> jax.Array | CompressedWeight:
+    if type(variable) not in (nnx.Param, Compressed):
+        raise ValueError(
+            f"{name} is set up for training, as {type(variable).__name__}; merge its adapter or "
+            "finish its quantization first, with viva_jax.training"
+        )
+    return variable.get_value()

@@ -1,0 +1,239 @@
+"""How well a decoder predicts a text, and how far it has moved from its original."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import ArrayLike
+
+from viva_jax.models.checks import require_context, require_count, token_array
+from viva_jax.models.decoder import Decoder, Output
+from viva_jax.models.generation import make_sampler, token_blocks
+from viva_jax.models.layers import Block
+from viva_jax.models.progress import Progress, quiet
+from viva_jax.models.tokenizer import Tokenizer
+from viva_jax.nn.layers import Linear
+from viva_jax.nn.products import choose_compute_dtype
+from viva_jax.ops.choice import Explanation
+from viva_jax.ops.explain import explain
+
+WINDOWS, WINDOW_SIZE, SAMPLED_WINDOW_SIZE = 16, 512, 128
+WRECKED_RATIO = 3.0
+# The most tokens that go through a block at once, and the most whose logits exist at once.
+BATCH_TOKENS, LOGIT_TOKENS = 2048, 512
+
+
+@dataclasses.dataclass(frozen=True)
+class Quality:
+    """A model beside its original, on the same tokens.
+
+    Attributes:
+        kl_divergence: Of the model's predictions from the original's, in nats a token.
+        top1_agreement: The share of tokens at which both would pick the same next one.
+    """
+
+    perplexity_before: float
+    perplexity_after: float
+    kl_divergence: float
+    top1_agreement: float
+
+    @property
+    def wrecked(self) -> bool:
+        """Whether the perplexity has more than tripled, or is not a number."""
+        return not self.perplexity_after <= WRECKED_RATIO * self.perplexity_before
+
+    def __str__(self) -> str:
+        return (
+            f"perplexity {self.perplexity_before:.2f} -> {self.perplexity_after:.2f}, "
+            f"KL divergence {self.kl_divergence:.4f}, top-1 agreement {self.top1_agreement:.1%}"
+        ) + (": the model is wrecked" if self.wrecked else "")
+
+
+def perplexity(
+    model: Decoder,
+    text: str | ArrayLike,
+    *,
+    tokenizer: Tokenizer | None = None,
+    windows: int = WINDOWS,
+    window_size: int = WINDOW_SIZE,
+) -> float:
+    """The exponential of the mean loss, over each token but the first of each window.
+
+    Args:
+        model: From `load`.
+        text: A string or token ids `[length]`, whose first `windows` windows of `window_size`
+            tokens are used; or token ids `[windows, window_size]`, used as they are.
+        tokenizer: Needed for a string, which is tokenized whole, without special tokens.
+        windows: How many windows to cut.
+        window_size: The tokens in each.
+
+    Raises:
+        ValueError: If the text is too short.
+    """
+    ids = _windows_of(model, text, tokenizer, windows, window_size)
+    return Baseline(model, ids).perplexity
+
+
+def compare(
+    original: Decoder,
+    model: Decoder,
+    text: str | ArrayLike | None = None,
+    *,
+    tokenizer: Tokenizer | None = None,
+    windows: int = WINDOWS,
+    window_size: int | None = None,
+) -> Quality:
+    """Measures a compressed model against its original. Arguments are as in `perplexity`.
+
+    With no text, the original samples its own, by default in windows of 128 tokens.
+    """
+    sizes = original.config.vocab_size, model.config.vocab_size
+    if sizes[0] != sizes[1]:
+        raise ValueError(f"the models' vocabularies differ: {sizes[0]} and {sizes[1]} tokens")
+    if text is None:
+        text = sample_windows(original, count=windows, size=window_size)
+    size = WINDOW_SIZE if window_size is None else window_size
+    return Baseline(original, _windows_of(original, text, tokenizer, windows, size)).compare(model)
+
+
+def token_windows(
+    tokenizer: Tokenizer | None, text: Any, *, count: int, size: int, name: str = "the text"
+) -> np.ndarray:
+    """The first `count` windows of `size` tokens, from a string or a sequence of ids."""
+    require_count("the number of windows", count)
+    require_count("the window size", size, least=2)
+    if isinstance(text, str):
+        if tokenizer is None:
+            raise TypeError("a text needs tokenizer=vj.models.load_tokenizer(...)")
+        text = np.array(tokenizer.encode(text, add_special_tokens=False), np.int32)
+    if len(text) < count * size:
+        fit = f"{len(text) // size} windows or fewer" if len(text) >= size else "smaller windows"
+        raise ValueError(
+            f"{name} has {len(text):,} tokens, but {count} windows of {size} need "
+            f"{count * size:,}; give a longer text" + (f", or use {fit}" if len(text) > 1 else "")
+        )
+    return np.asarray(text)[: count * size].reshape(count, size)
+
+
+def sample_windows(
+    model: Decoder,
+    *,
+    count: int = WINDOWS,
+    size: int | None = None,
+    seed: int = 0,
+    progress: Progress | None = None,
+) -> np.ndarray:
+    """Token ids `[count, size]` that the model draws from its own distribution."""
+    config = model.config
+    size = min(SAMPLED_WINDOW_SIZE, config.max_position_embeddings) if size is None else size
+    require_count("the number of windows", count)
+    require_count("the window size", size, least=2)
+    require_context(config, size)
+    known = (config.bos_token_id, *config.eos_token_id, 0)
+    first = next(token for token in known if token is not None and 0 <= token < config.vocab_size)
+    columns = [np.full((count, 1), first, np.int32)]
+    for block in token_blocks(model, columns[0].tolist(), size - 1, make_sampler(1.0, 1.0, seed)):
+        columns.append(block)
+        (progress or quiet)("Sampling text", sum(c.shape[1] for c in columns), size)
+    return np.concatenate(columns, axis=1)
+
+
+class Baseline:
+    """A model's predictions on some windows. It holds the head, but lets the blocks be freed."""
+
+    def __init__(self, model: Decoder, windows: np.ndarray, progress: Progress | None = None):
+        require_context(model.config, windows.shape[1])
+        self._windows, self._output = windows, model.output()
+        self._hidden, loss = [], 0.0
+        for hidden, targets in _final_states(model, windows, progress or quiet):
+            self._hidden.append(hidden)
+            loss += float(_sums(self._output, hidden, targets, None)[0])
+        self.perplexity = _exp(loss / windows[:, 1:].size)
+
+    def compare(self, model: Decoder, progress: Progress | None = None) -> Quality:
+        output, totals = model.output(), np.zeros(3)
+        states = _final_states(model, self._windows, progress or quiet)
+        for (hidden, targets), original in zip(states, self._hidden, strict=True):
+            totals += np.asarray(_sums(output, hidden, targets, (self._output, original)))
+        loss, divergence, agreement = (totals / self._windows[:, 1:].size).tolist()
+        return Quality(self.perplexity, _exp(loss), max(divergence, 0.0), agreement)
+
+
+def block_backends(model: Decoder, windows: np.ndarray) -> list[Explanation]:
+    """What runs each of the blocks' linear layers while these windows are measured."""
+    count, size = windows.shape
+    tokens = _batch_rows(count, size) * size
+    return [
+        explain(
+            jax.ShapeDtypeStruct((tokens, layer.in_features), model.dtype),
+            layer.kernel[...],
+            compute_dtype=choose_compute_dtype(
+                layer.compute_dtype, jnp.empty((), model.dtype), layer.kernel[...]
+            ),
+            backend=layer.backend,
+        )
+        for _, layer in nnx.iter_modules(model.model)
+        if isinstance(layer, Linear)
+    ]
+
+
+def _batch_rows(count: int, size: int) -> int:
+    """A divisor of `count`, so that every batch has one shape and shares one program."""
+    return max(n for n in range(1, max(BATCH_TOKENS // size, 1) + 1) if count % n == 0)
+
+
+def _windows_of(
+    model: Decoder, text: Any, tokenizer: Tokenizer | None, count: int, size: int
+) -> np.ndarray:
+    if isinstance(text, str) or token_array(text, "text", model.config).ndim == 1:
+        text = token_windows(tokenizer, text, count=count, size=size)
+    ids = token_array(text, "text", model.config, rank=2)
+    if not ids[:, 1:].size:
+        raise ValueError(f"windows of shape {list(ids.shape)} leave no token to predict")
+    return ids
+
+
+def _final_states(
+    model: Decoder, windows: np.ndarray, progress: Progress
+) -> Iterator[tuple[jax.Array, np.ndarray]]:
+    """Yields the last block's results `[tokens, hidden]` in pieces, with the tokens that follow."""
+    count, size = windows.shape
+    rows = _batch_rows(count, size)
+    for first in range(0, count, rows):
+        progress("Measuring", first, count)
+        ids = token_array(windows[first : first + rows], "the text", model.config)
+        x = model.embed(ids)
+        for block in model.blocks:
+            x = _run(block, x)
+        x, targets = x[:, :-1].reshape(-1, x.shape[-1]), ids[:, 1:].ravel()
+        pieces = -(-len(x) // LOGIT_TOKENS)
+        yield from zip(jnp.array_split(x, pieces), np.array_split(targets, pieces), strict=True)
+    progress("Measuring", count, count)
+
+
+@jax.jit
+def _run(block: Block, x: jax.Array) -> jax.Array:
+    return block(x)
+
+
+@jax.jit
+def _sums(
+    output: Output, hidden: jax.Array, targets: jax.Array, original: tuple[Output, jax.Array] | None
+) -> jax.Array:
+    """The loss and, given an original, the divergence and the agreements, summed over tokens."""
+    logs = jax.nn.log_softmax(output(hidden))
+    sums = [-jnp.take_along_axis(logs, targets[:, None], -1).sum()]
+    if original is not None:
+        before = jax.nn.log_softmax(original[0](original[1]))
+        sums.append((jnp.exp(before) * (before - logs)).sum(-1).sum())
+        sums.append((before.argmax(-1) == logs.argmax(-1)).sum())
+    return jnp.array(sums)
+
+
+def _exp(value: float) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.exp(value))

@@ -1,0 +1,220 @@
+"""The modules of a decoder block, made around weights that exist already."""
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from viva_jax.models.attention import causal_attention
+from viva_jax.models.block import rms_norm, run_block
+from viva_jax.models.config import STAGES, Config
+from viva_jax.nn import products
+from viva_jax.nn.layers import Embed, Linear
+from viva_jax.nn.variables import Compressed
+from viva_jax.weights.outputs import can_join, join_outputs, select_outputs
+from viva_jax.weights.weight import CompressedWeight
+
+SEPARATE = tuple(name.removeprefix("self_attn.") for name in STAGES["qkv"])
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, scale: jax.Array, epsilon: float):
+        self.scale = _variable(scale)
+        self.epsilon = epsilon
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return rms_norm(x, self.scale[...], self.epsilon)
+
+
+class Attention(nnx.Module):
+    """Holds `o_proj`, and either `qkv_proj` or `q_proj`, `k_proj` and `v_proj`."""
+
+    def __init__(self, layers: Mapping[str, Linear]):
+        for name, layer in layers.items():
+            setattr(self, name, layer)
+        self.widths = tuple(layers[name].out_features for name in SEPARATE)
+        self.join_layers()
+
+    def project(self, x: jax.Array) -> jax.Array:
+        """q, k and v side by side."""
+        if hasattr(self, "qkv_proj"):
+            return self.qkv_proj(x)
+        return jnp.concatenate([getattr(self, name)(x) for name in SEPARATE], -1)
+
+    def projections(self) -> dict[str, Linear]:
+        """q, k and v as layers of their own; copies, if they are joined."""
+        if not hasattr(self, "qkv_proj"):
+            return {name: getattr(self, name) for name in SEPARATE}
+        joined, layers = self.qkv_proj, {}
+        if not _is_plain(joined):
+            raise ValueError("qkv_proj was changed while joined, and cannot be taken apart")
+        edges = itertools.pairwise(itertools.accumulate(self.widths, initial=0))
+        for name, (start, stop) in zip(SEPARATE, edges, strict=True):
+            cut = functools.partial(_outputs, start=start, stop=stop)
+            layers[name] = linear_of(*evaluate(cut, _arrays(joined)), **_options(joined))
+        return layers
+
+    def separate_layers(self) -> None:
+        layers = self.projections()
+        if hasattr(self, "qkv_proj"):
+            del self.qkv_proj
+        self._hold(layers)
+
+    def join_layers(self) -> None:
+        if hasattr(self, "qkv_proj"):
+            return
+        layers = list(self.projections().values())
+        options = _options(layers[0])
+        if not all(_is_plain(layer) and _options(layer) == options for layer in layers):
+            return
+        kernels, biases = zip(*map(_arrays, layers), strict=True)
+        if not can_join(kernels) or len({bias is None for bias in biases}) > 1:
+            return
+        if any(map(_is_split, jax.tree.leaves(kernels))):  # joining would mix the shards
+            return
+        kernel = evaluate(join_outputs, kernels)
+        bias = None if biases[0] is None else evaluate(jnp.concatenate, biases)
+        for name in SEPARATE:
+            delattr(self, name)
+        self._hold({"qkv_proj": linear_of(kernel, bias, **options)})
+
+    def _hold(self, layers: Mapping[str, Linear]) -> None:
+        """Keeps `o_proj` last, so that summaries list the layers in the order in which they run."""
+        last = self.o_proj
+        del self.o_proj
+        for name, layer in layers.items():
+            setattr(self, name, layer)
+        self.o_proj: Linear = last
+
+
+class MLP(nnx.Module):
+    def __init__(self, gate_proj: Linear, up_proj: Linear, down_proj: Linear):
+        self.gate_proj, self.up_proj, self.down_proj = gate_proj, up_proj, down_proj
+
+    def project(self, x: jax.Array) -> jax.Array:
+        """`silu(gate) * up`, in one product where it can be."""
+        gate, up = self.gate_proj, self.up_proj
+        if gate.bias is not None or up.bias is not None:
+            return jax.nn.silu(gate(x)) * up(x)
+        kernels = gate.kernel[...], up.kernel[...]
+        options: Any = {"compute_dtype": gate.compute_dtype, "backend": gate.backend}
+        return products.gated_linear(x, *kernels, **options)
+
+
+class Block(nnx.Module):
+    """One decoder block. `tensor` gives a weight by a name such as "mlp.up_proj.weight"."""
+
+    def __init__(self, config: Config, tensor: Callable[[str], Any], **options: Any):
+        def linears(parent: str) -> dict[str, Linear]:
+            return {
+                name.removeprefix(parent): linear_of(
+                    tensor(f"{name}.weight"), tensor(f"{name}.bias"), **options
+                )
+                for name in config.block_linears()
+                if name.startswith(parent)
+            }
+
+        epsilon = config.rms_norm_eps
+        self.config = config
+        self.input_layernorm = RMSNorm(tensor("input_layernorm.weight"), epsilon)
+        self.self_attn = Attention(linears("self_attn."))
+        self.post_attention_layernorm = RMSNorm(tensor("post_attention_layernorm.weight"), epsilon)
+        self.mlp = MLP(**linears("mlp."))
+
+    def __call__(
+        self, x: jax.Array, attention: Callable[[jax.Array], jax.Array] | None = None
+    ) -> jax.Array:
+        stages = {
+            "qkv": self.self_attn.project,
+            "o": self.self_attn.o_proj,
+            "gate_up": self.mlp.project,
+            "down": self.mlp.down_proj,
+        }
+        return run_block(
+            x,
+            lambda name, x: getattr(self, name)(x),
+            lambda stage, x: stages[stage](x),
+            attention or functools.partial(causal_attention, self.config),
+        )
+
+
+def linear_of(kernel: Any, bias: Any, **options: Any) -> Linear:
+    """A layer around `kernel [in, out]`, which may be compressed or abstract."""
+    layer = Linear(
+        *kernel.shape,
+        use_bias=bias is not None,
+        kernel_init=_placeholder,
+        bias_init=_placeholder,
+        rngs=_NO_RNGS,
+        **options,
+    )
+    layer.kernel = _variable(kernel)
+    if bias is not None:
+        layer.bias = _variable(bias)
+    return layer
+
+
+def embed_of(table: Any) -> Embed:
+    """A layer around `table [vocabulary, hidden]`."""
+    # In any dtype but its own, Flax would cast the whole table for each lookup.
+    dtype = jnp.float32 if isinstance(table, CompressedWeight) else table.dtype
+    layer = Embed(*table.shape, dtype=dtype, embedding_init=_placeholder, rngs=_NO_RNGS)
+    layer.embedding = _variable(table)
+    return layer
+
+
+def evaluate(function: Callable[[Any], Any], weights: Any) -> Any:
+    """Calls the function, or for abstract weights, finds the shapes of its result."""
+    abstract = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(weights))
+    return jax.eval_shape(function, weights) if abstract else function(weights)
+
+
+class _NoRngs:
+    def params(self) -> None:
+        return None
+
+
+_NO_RNGS: Any = _NoRngs()
+
+
+def _placeholder(*_: Any, **__: Any) -> Any:
+    """Stands in for an initializer, since random weights would be thrown away at once."""
+    return jnp.zeros(())
+
+
+def _variable(weight: Any) -> Any:
+    if isinstance(weight, np.ndarray):  # or every call would copy it to the device
+        weight = jnp.asarray(weight)
+    return Compressed(weight) if isinstance(weight, CompressedWeight) else nnx.Param(weight)
+
+
+def _is_plain(layer: Any) -> bool:
+    """False for a layer with an adapter or fake quantization, or one that a user put in."""
+    return type(layer) is Linear and type(layer.kernel) in (nnx.Param, Compressed)
+
+
+def _is_split(leaf: Any) -> bool:
+    sharding = None if isinstance(leaf, jax.core.Tracer) else leaf.sharding
+    return sharding is not None and not sharding.is_fully_replicated
+
+
+def _arrays(layer: Linear) -> tuple[Any, Any]:
+    return layer.kernel.get_value(), None if layer.bias is None else layer.bias.get_value()
+
+
+def _options(layer: Linear) -> dict[str, Any]:
+    return {name: getattr(layer, name, None) for name in ("dtype", "compute_dtype", "backend")}
+
+
+def _outputs(arrays: tuple[Any, Any], start: int, stop: int) -> tuple[Any, ...]:
+    return tuple(
+        select_outputs(a, jnp.arange(start, stop))
+        if isinstance(a, CompressedWeight)
+        else (None if a is None else a[..., start:stop])
+        for a in arrays
+    )

@@ -1,0 +1,142 @@
+"""Loading a decoder, and compressing it as its tensors come."""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from viva_jax.checkpoints.placement import Placement, place
+from viva_jax.checkpoints.reader import Checkpoint
+from viva_jax.models.checks import float_dtype, require_tensors
+from viva_jax.models.config import EMBEDDING, HEAD, Config
+from viva_jax.models.decoder import Decoder, head_from
+from viva_jax.models.progress import Progress, quiet
+from viva_jax.models.rules import tensor_recipes
+from viva_jax.models.source import read_config
+from viva_jax.weights.compress import apply_recipe
+from viva_jax.weights.rules import RecipeSpec, Rules
+from viva_jax.weights.weight import FLOAT_DTYPES
+
+TABLE, HEAD_WEIGHT = f"{EMBEDDING}.weight", f"{HEAD}.weight"
+
+
+def load(
+    source: str | os.PathLike[str],
+    recipe: RecipeSpec | None = None,
+    *,
+    dtype: DTypeLike | None = None,
+    revision: str | None = None,
+    sharding: Any = None,
+    progress: Progress | None = None,
+) -> Decoder:
+    """Loads a Llama or Qwen2 model: dense, saved by `save`, or quantized by another tool.
+
+    Tensors are read and compressed one at a time, so the dense model never exists as a whole.
+
+    Args:
+        source: A folder, or a name on the Hugging Face hub.
+        recipe: A `Recipe`, a short name, or rules by path such as `{"*.down_proj": "int8",
+            "*": "int4"}`. A catch-all covers every linear layer, an untied head among them.
+            The embedding and a tied head change only if a rule names them.
+        dtype: Of the weights and the activations. By default the weights stay as they are stored,
+            and the activations are float32 on a CPU and of the embedding's dtype elsewhere.
+        revision: A branch, tag or commit on the hub.
+        sharding: Places tensors on a mesh with automatic axes: one sharding for all, a dict of
+            them by tensor name, or a function `(name, jax.ShapeDtypeStruct) -> sharding`.
+        progress: Called with a description, the tensors done, and their number.
+
+    Raises:
+        OSError: If the model is missing or gated, or a file is.
+        ValueError: If the model is of another kind, its tensors contradict its config, a rule
+            matches nothing, or the recipe needs calibration.
+    """
+    dtype = None if dtype is None else float_dtype(dtype)
+    for one in () if recipe is None else Rules(recipe).recipes:
+        if one.method != "nearest":
+            raise ValueError(
+                f"method={one.method!r} needs calibration text; load the model with no recipe, "
+                "and pass it to viva_jax.models.calibrate"
+            )
+    config = read_config(source, revision)
+    checkpoint = Checkpoint(source, revision)
+    tensors = _Tensors(checkpoint, config, recipe, dtype, sharding, progress or quiet)
+    model = Decoder(config, tensors, dtype=dtype)
+    files = checkpoint.source
+    local = os.path.exists(os.path.expanduser(files.name))
+    model.source = (str(files.folder), None) if local else (files.name, files.revision)
+    return model
+
+
+class _Tensors(Mapping[str, Any]):
+    """Reads and compresses a tensor when it is asked for, and keeps none."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        config: Config,
+        recipe: RecipeSpec | None,
+        dtype: DTypeLike | None,
+        sharding: Any,
+        progress: Progress,
+    ):
+        self._checkpoint, self._dtype, self._progress, self._done = checkpoint, dtype, progress, 0
+        self._description = "Loading" if recipe is None else "Compressing"
+        entries = {n: e for n, e in checkpoint.entries.items() if not n.endswith(".inv_freq")}
+        self.shapes = {name: entry.shape for name, entry in entries.items()}
+        tied = config.tie_word_embeddings and (HEAD_WEIGHT not in entries or self._head_is_a_copy())
+        if tied:
+            self.shapes.pop(HEAD_WEIGHT, None)
+        config = dataclasses.replace(config, tie_word_embeddings=tied)
+        require_tensors(config, self.shapes, checkpoint.source.name)
+        for name, entry in entries.items():
+            if jnp.dtype(entry.dtype).name not in FLOAT_DTYPES:
+                raise ValueError(
+                    f"{entry.file}: {name} holds {entry.dtype}, but the config does not say how "
+                    "it is quantized"
+                )
+        self._recipes = tensor_recipes(config, recipe)
+        if HEAD_WEIGHT in self._recipes:
+            self.shapes[HEAD_WEIGHT] = self.shapes[TABLE][::-1]
+        self._placement = Placement(sharding, ((name,) for name in self.shapes))
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self.shapes:
+            raise KeyError(name)
+        stored = name if name in self._checkpoint.entries else TABLE
+        dtype = self._dtype or self._checkpoint.entries[stored].dtype
+        sharding = self._placement.of((name,), self.shapes[name], dtype)
+        if name in self._recipes:
+            tensor = place(lambda: self._compress(name, stored), sharding, name)
+        else:
+            tensor = self._checkpoint.read(name, dtype=self._dtype, sharding=sharding)
+        self._done += 1
+        self._progress(self._description, self._done, len(self))
+        return tensor
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.shapes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.shapes)
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    def _compress(self, name: str, stored: str) -> Any:
+        tensor = self._checkpoint.read(stored, dtype=self._dtype)
+        if name != stored:  # a head that is being untied
+            tensor = head_from(tensor)
+        axes = {"in_axis": 1, "out_axis": 0} if name == TABLE else {}
+        return apply_recipe(tensor, self._recipes[name], name=name, **axes)
+
+    def _head_is_a_copy(self) -> bool:
+        """Some tools write a tied head out. One that differs from the embedding is not tied."""
+        entries = self._checkpoint.entries
+        if TABLE not in entries or entries[TABLE].compressed or entries[HEAD_WEIGHT].compressed:
+            return False
+        table, head = map(self._checkpoint.read, (TABLE, HEAD_WEIGHT))
+        return bool(jax.jit(lambda table, head: jnp.array_equal(table.T, head))(table, head))
