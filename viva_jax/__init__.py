@@ -2,6 +2,7 @@
 
 from types import ModuleType
 
+from viva_jax.checkpoints.listing import inspect
 from viva_jax.checkpoints.reader import import_weights
 from viva_jax.checkpoints.saving import load, save
 from viva_jax.extras import import_extra
@@ -9,15 +10,15 @@ from viva_jax.hardware.devices import DeviceSpec, device_spec
 from viva_jax.hardware.roofline import roofline
 from viva_jax.ops.explain import explain
 from viva_jax.ops.gemm import gemm
+from viva_jax.ops.grouped import grouped_gated_linear, grouped_linear
 from viva_jax.ops.linear import gated_linear, linear
+from viva_jax.ops.moe import moe
+from viva_jax.ops.reduce import weighted_reduce
 from viva_jax.planning.budget import MemoryBudget
 from viva_jax.planning.estimate import estimate
 from viva_jax.streaming.gemm import stream_gemm
 from viva_jax.streaming.timeline import Timeline
 from viva_jax.weights.compress import compress
-from viva_jax.ops.grouped import grouped_gated_linear, grouped_linear
-from viva_jax.ops.reduce import weighted_reduce
-from viva_jax.ops.moe import moe
 from viva_jax.weights.prune import prune
 from viva_jax.weights.quantize import decompress, quantize
 from viva_jax.weights.recipe import Recipe
@@ -42,6 +43,7 @@ __all__ = [
     "grouped_gated_linear",
     "grouped_linear",
     "import_weights",
+    "inspect",
     "leaf_shardings",
     "linear",
     "load",
