@@ -2,6 +2,7 @@
 
 from types import ModuleType
 
+from viva_jax import calibration
 from viva_jax.checkpoints.listing import inspect
 from viva_jax.checkpoints.reader import import_weights
 from viva_jax.checkpoints.saving import load, save
@@ -10,7 +11,7 @@ from viva_jax.hardware.devices import DeviceSpec, device_spec
 from viva_jax.hardware.roofline import roofline
 from viva_jax.ops.explain import explain
 from viva_jax.ops.gemm import gemm
-from viva_jax.ops.grouped import grouped_gated_linear, grouped_linear
+from viva_jax.ops.grouped import grouped_linear
 from viva_jax.ops.linear import gated_linear, linear
 from viva_jax.ops.moe import moe
 from viva_jax.ops.reduce import weighted_reduce
@@ -32,6 +33,7 @@ __all__ = [
     "MemoryBudget",
     "Recipe",
     "Timeline",
+    "calibration",
     "compress",
     "compression_stats",
     "decompress",
@@ -40,7 +42,6 @@ __all__ = [
     "explain",
     "gated_linear",
     "gemm",
-    "grouped_gated_linear",
     "grouped_linear",
     "import_weights",
     "inspect",

@@ -2,14 +2,22 @@
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from viva_jax.formats.catalog import get_format
-from viva_jax.formats.grid import encode, fit_grid
+from viva_jax.formats.grid import Grid, encode, fit_grid
 
 
-def quantize_tokens(x: jax.Array, input_format: str) -> tuple[jax.Array, jax.Array]:
-    """Returns uint8 codes `[..., in]` and float32 scales `[..., 1]` for `x [..., in]`."""
+def quantize_tokens(
+    x: jax.Array, input_format: str, split_axes: tuple[str, ...] = ()
+) -> tuple[jax.Array, jax.Array]:
+    """Returns uint8 codes `[..., in]` and float32 scales `[..., 1]` for `x [..., in]`.
+
+    Inside `shard_map`, the devices along `split_axes` each hold a part of every token.
+    """
     format = get_format(input_format)
     column = x.astype(jnp.float32)[..., None]
-    grid = fit_grid(format, column, dtype=jnp.float32)
-    return encode(format, column, grid)[..., 0], grid.scales[..., 0]
+    scales = fit_grid(format, column, dtype=jnp.float32).scales
+    if split_axes:
+        scales = jnp.where(jnp.isnan(scales), scales, lax.pmax(scales, split_axes))
+    return encode(format, column, Grid(scales))[..., 0], scales[..., 0]

@@ -2,6 +2,7 @@
 
 from viva_jax.nn.conversion import compress, decompress, summary
 from viva_jax.nn.layers import Embed, GatedMLP, Linear
+from viva_jax.nn.moe import MoE
 from viva_jax.nn.report import Summary
 from viva_jax.nn.variables import Compressed
 
@@ -10,6 +11,7 @@ __all__ = [
     "Embed",
     "GatedMLP",
     "Linear",
+    "MoE",
     "Summary",
     "compress",
     "decompress",

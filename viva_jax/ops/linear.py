@@ -8,9 +8,12 @@ import jax
 from jax.typing import ArrayLike, DTypeLike
 
 from viva_jax.ops import operands
+from viva_jax.ops.meshes import on_explicit_mesh
 from viva_jax.ops.operands import Weight, bias_operand, operand, weight_operand
 from viva_jax.ops.options import Activation, Options, finish, read_options
 from viva_jax.ops.product import product
+from viva_jax.ops.tiles import zero_past_groups
+from viva_jax.weights.sharding import explicit_mesh
 from viva_jax.weights.weight import CompressedWeight
 
 
@@ -98,7 +101,7 @@ def apply_weights(
         _apply(x, (w,), (bias,), group_sizes, (name,), options.unfinished())
         for name, w, bias in zip(names, values, biases, strict=True)
     ]
-    return finish(sums, function, options.out_dtype)
+    return zero_past_groups(finish(sums, function, options.out_dtype), group_sizes)
 
 
 # Shapes are checked inside, so that an eager call pays for that only once.
@@ -111,16 +114,29 @@ def _apply(
     names: tuple[str, ...],
     options: Options,
 ) -> jax.Array:
-    operands.require_stack_rank(w[0], names[0], 0)
+    grouped = group_sizes is not None
+    operands.require_stack_rank(w[0], names[0], int(grouped))
     _require_alike(w, names)
-    tokens = operands.token_shape(x.shape, w[0], ("x", names[0]))
-    y = product(
-        x.reshape(math.prod(tokens), operands.matrix_shape(w[0])[-2]),
+    *stack, rows, _ = operands.matrix_shape(w[0])
+    tokens = operands.token_shape(x.shape, w[0], ("rows" if grouped else "x", names[0]))
+    if group_sizes is not None:
+        if len(tokens) != 1:
+            raise ValueError(f"rows must be [n, {rows}], but has shape {x.shape}")
+        if group_sizes.shape != tuple(stack) or not stack[0]:
+            raise ValueError(
+                f"group_sizes has shape {group_sizes.shape}, but {names[0]} of shape "
+                f"{w[0].shape} needs one size for each expert, and at least one expert"
+            )
+    arguments = (
         tuple(map(operands.as_matrices, w)),
         tuple(operands.flat_bias(b, w[0]) for b in bias),
         group_sizes,
         operands.with_dtypes(options, x, w),
     )
+    if (mesh := explicit_mesh((x, w))) is None:
+        y = product(x.reshape(math.prod(tokens), rows), *arguments)
+    else:
+        y = on_explicit_mesh(product, x.reshape(*tokens, rows), *arguments, mesh)
     return y.reshape((*tokens, *operands.feature_shapes(w[0])[1]))
 
 

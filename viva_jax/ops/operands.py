@@ -36,6 +36,18 @@ def bias_operand(value: Any, name: str = "bias") -> jax.Array | None:
     return None if value is None else operand(value, name)
 
 
+def index_operand(value: Any, name: str) -> Any:
+    """Returns integers as int32. Those too large for it saturate, so they stay out of range."""
+    array = value if isinstance(value, jax.Array) else np.asarray(value)
+    if array.dtype == jnp.int32:
+        return array
+    if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} must hold integers, not {array.dtype}")
+    if array.size and array.dtype.itemsize >= 4:
+        array = array.clip(max(-1, int(jnp.iinfo(array.dtype).min)), 2**31 - 1)
+    return array.astype(jnp.int32)
+
+
 def matrix_shape(w: Weight) -> tuple[int, ...]:
     """`[*stack, in, out]`."""
     if isinstance(w, CompressedWeight):

@@ -23,12 +23,16 @@ BACKENDS = ("auto", "pallas", "xla")
 
 
 class Options(NamedTuple):
-    """Checked options, fit to be a static argument. None leaves a dtype to the operands."""
+    """Checked options, fit to be a static argument. None leaves a dtype to the operands.
+
+    `split_axes` are the mesh axes along which `in` is split, for one device's part of a product.
+    """
 
     activation: str | None = None
     compute_dtype: jnp.dtype | None = None
     out_dtype: jnp.dtype | None = None
     backend: str = "auto"
+    split_axes: tuple[str, ...] = ()
 
     def unfinished(self) -> "Options":
         """The options that give the float32 sums, for a caller that finishes them itself."""

@@ -1,12 +1,15 @@
 """The products in plain `jax.numpy`: the answer that kernels are held to, and the fallback."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from viva_jax.formats.catalog import FORMATS
 from viva_jax.formats.tokens import quantize_tokens
-from viva_jax.ops.operands import Weight
+from viva_jax.ops import tiles
+from viva_jax.ops.operands import Weight, matrix_shape
 from viva_jax.ops.options import finish
 from viva_jax.weights.quantize import decompress
 from viva_jax.weights.weight import CompressedWeight
@@ -20,11 +23,15 @@ def multiply(
     *,
     activation: str | None = None,
     out_dtype: jnp.dtype,
+    split_axes: tuple[str, ...] = (),
 ) -> jax.Array:
-    """The twin of `kernels.dispatch.multiply`, which also takes float32."""
-    sums = [_sums(x, w) for w in weights]
+    """The twin of `kernels.dispatch.multiply`, which also takes float32.
+
+    `split_axes` are the mesh axes along which `in` is split; they share each token's scale.
+    """
+    sums = [_sums(x, w, group_sizes, split_axes) for w in weights]
     if bias is not None:
-        sums[0] += bias.astype(jnp.float32)
+        sums[0] += tiles.for_each_row(bias.astype(jnp.float32), group_sizes, len(x))
     return finish(sums, activation, out_dtype)
 
 
@@ -37,18 +44,35 @@ def dot(a: jax.Array, b: jax.Array, dtype: jnp.dtype | None = None) -> jax.Array
 
 def tangent(dx: jax.Array, w: Weight, group_sizes: jax.Array | None) -> jax.Array:
     """`dx @ w` without input quantization, in the dtype of `dx` so that its transpose is too."""
+    if not len(dx):
+        return jnp.zeros((0, matrix_shape(w)[-1]), dx.dtype)
     if not isinstance(w, CompressedWeight):
-        return dot(dx, w)
+        if group_sizes is None:
+            return dot(dx, w)
+        return tiles.all_tiles_at_once(dot, dx, w, group_sizes)
+    if group_sizes is not None:
+        return tiles.one_tile_at_a_time(_decoded_dot, dx, w, group_sizes)
     # The backward pass decompresses again, rather than keep a dense weight alive.
-    return jax.checkpoint(lambda dx, w: dot(dx, decompress(w, dx.dtype)))(dx, w)
+    return jax.checkpoint(_decoded_dot)(dx, w)
 
 
-def _sums(x: jax.Array, w: Weight) -> jax.Array:
-    float32 = jnp.dtype("float32")
-    if not isinstance(w, CompressedWeight):
-        return dot(x, w, float32)
-    if w.input_format is None:
-        return dot(x, decompress(w, x.dtype), float32)
-    codes, scales = quantize_tokens(x, w.input_format)
-    values = FORMATS[w.input_format].element.decode(codes).astype(x.dtype)
-    return dot(values, decompress(w, x.dtype), float32) * scales
+def _decoded_dot(x: jax.Array, w: Weight, dtype: jnp.dtype | None = None) -> jax.Array:
+    return dot(x, decompress(w, x.dtype), dtype)
+
+
+def _sums(
+    x: jax.Array, w: Weight, group_sizes: jax.Array | None, split_axes: tuple[str, ...]
+) -> jax.Array:
+    if 0 in (*x.shape, *w.shape):
+        return jnp.zeros((len(x), matrix_shape(w)[-1]), jnp.float32)
+    scales = None
+    if isinstance(w, CompressedWeight) and w.input_format is not None:
+        codes, scales = quantize_tokens(x, w.input_format, split_axes)
+        x = FORMATS[w.input_format].element.decode(codes).astype(x.dtype)  # exact in 16 bits
+        scales = tiles.zero_past_groups(scales, group_sizes)
+    by_matrix = functools.partial(_decoded_dot, dtype=jnp.dtype("float32"))
+    if group_sizes is None:
+        sums = by_matrix(x, w)
+    else:
+        sums = tiles.one_tile_at_a_time(by_matrix, x, w, group_sizes)
+    return sums if scales is None else sums * scales

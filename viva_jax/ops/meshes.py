@@ -1,0 +1,178 @@
+"""Products on several devices. Each multiplies by the shard it holds, and no weight moves."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from viva_jax.ops import tiles
+from viva_jax.ops.operands import Weight, matrix_shape
+from viva_jax.ops.options import Options, finish
+from viva_jax.weights.sharding import entries_of, leaf_specs, names_of, typed_spec
+from viva_jax.weights.weight import CompressedWeight
+
+Names = tuple[str, ...]
+Product = Callable[..., jax.Array]
+
+
+class Split(NamedTuple):
+    """The mesh axes along which a weight's experts, inputs and outputs are split."""
+
+    experts: Names
+    ins: Names
+    outs: Names
+
+    @classmethod
+    def of(cls, entries: tuple[Any, ...]) -> "Split":
+        return cls(*map(names_of, (None, *entries)[-3:]))
+
+    def token_entries(self, entries: tuple[Any, ...], grouped: bool) -> tuple[Any, ...]:
+        """Tokens stay split along axes that the weight does not use, unless they are in groups."""
+        taken = (*self.experts, *self.ins, *self.outs)
+        free = (tuple(name for name in names_of(e) if name not in taken) for e in entries)
+        return tuple(None if grouped else names or None for names in free)
+
+    def specs(self, weights: tuple[Weight, ...], bias: Any, grouped: bool, mesh: Any) -> Any:
+        """The specs of the weights, of any tree of biases, and of the group sizes."""
+        *stack, ins, outs = (names or None for names in self[0 if grouped else 1 :])
+        return (
+            tuple(leaf_specs(w, (*stack, ins, outs), mesh) for w in weights),
+            jax.tree.map(lambda _: PartitionSpec(*stack, outs), bias),
+            PartitionSpec() if grouped else None,
+        )
+
+
+def on_explicit_mesh(
+    product: Product,
+    x: jax.Array,
+    weights: tuple[Weight, ...],
+    biases: tuple[jax.Array | None, ...],
+    group_sizes: jax.Array | None,
+    options: Options,
+    mesh: Any,
+) -> jax.Array:
+    """Maps `ops.product.product` over the shards that the types show. `x` is `[..., in]`."""
+    split, grouped = Split.of(typed_spec(weights[0])), group_sizes is not None
+    tokens = split.token_entries(typed_spec(x)[:-1], grouped)
+    # A permutation reaches across shards, so each device needs whole tokens to pick from.
+    whole = [isinstance(w, CompressedWeight) and w._permutation is not None for w in weights]
+    x_spec = PartitionSpec(*tokens, None if any(whole) else split.ins or None)
+
+    def multiply(x: jax.Array, weights: Any, biases: Any, sizes: Any, options: Any) -> jax.Array:
+        rows = matrix_shape(weights[0])[-2]
+        if x.shape[1] != rows and getattr(weights[0], "_permutation", None) is None:
+            x = lax.dynamic_slice_in_dim(x, lax.axis_index(split.ins) * rows, rows, axis=1)
+        return product(x, weights, biases, sizes, options)
+
+    def local(x: jax.Array, *others: Any) -> jax.Array:
+        flat = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+        y = _on_shard(multiply, split, options, flat, *others)
+        return y.reshape(*x.shape[:-1], y.shape[-1])
+
+    specs = (x_spec, *split.specs(weights, biases, grouped, mesh))
+    arguments = jax.tree.map(
+        lambda a, spec: jax.sharding.reshard(a, NamedSharding(mesh, spec)),
+        (x, weights, biases, group_sizes),
+        specs,
+    )
+    kinds = zip(mesh.axis_names, mesh.axis_types, strict=True)
+    y = jax.shard_map(
+        local,
+        mesh=mesh,
+        in_specs=specs,
+        out_specs=PartitionSpec(*tokens, split.outs or None),
+        axis_names={name for name, kind in kinds if kind == AxisType.Explicit},
+    )(*arguments)
+    wanted = split._replace(experts=(), ins=()).token_entries(typed_spec(x)[:-1], False)
+    return jax.sharding.reshard(y, NamedSharding(mesh, PartitionSpec(*wanted, split.outs or None)))
+
+
+def on_automatic_mesh(
+    run: Product,
+    x: jax.Array,
+    weights: tuple[Weight, ...],
+    bias: jax.Array | None,
+    group_sizes: jax.Array | None,
+    options: Options,
+) -> jax.Array:
+    """Tells XLA's partitioner how to split `ops.run.run`, once it knows where the weights lie."""
+    leaves, tree = jax.tree.flatten((x, weights, bias, group_sizes))
+    grouped, rank = group_sizes is not None, len(matrix_shape(weights[0]))
+
+    def partition(mesh: Any, shapes: Any, _: Any) -> tuple[Any, ...]:
+        x_entries, entries = (entries_of(s.sharding.spec, s.ndim) for s in shapes[:2])
+        split = Split.of(entries[:rank])
+        try:
+            specs = split.specs(weights, bias, grouped, mesh)
+        except ValueError:  # XLA split a weight of its own accord, where a block would be cut
+            split = Split((), (), ())
+            specs = split.specs(weights, bias, grouped, mesh)
+        (tokens,) = split.token_entries(x_entries[:1], grouped)
+
+        def multiply(x: jax.Array, weights: Any, biases: Any, *rest: Any) -> jax.Array:
+            return run(x, weights, biases[0], *rest)
+
+        def local(*leaves: jax.Array) -> jax.Array:
+            x, weights, bias, sizes = tree.unflatten(leaves)
+            return _on_shard(multiply, split, options, x, weights, (bias, None), sizes)
+
+        specs = jax.tree.leaves((PartitionSpec(tokens, split.ins or None), *specs))
+        result = NamedSharding(mesh, PartitionSpec(tokens, split.outs or None))
+        return mesh, local, result, tuple(NamedSharding(mesh, spec) for spec in specs)
+
+    # Only tokens propagate. The weights lie as they were placed, and decide the rest.
+    factors = [" ".join(f"a{i}x{j}" for j in range(a.ndim)) for i, a in enumerate(leaves)]
+    function = custom_partitioning(lambda *leaves: run(*tree.unflatten(leaves), options))
+    function.def_partition(
+        partition,
+        infer_sharding_from_operands=lambda *arguments: partition(*arguments)[2],
+        **_sharding_rule(factors, weights[0]),
+    )
+    return function(*leaves)
+
+
+def _sharding_rule(factors: list[str], w: Weight) -> dict[str, Any]:
+    """The result is split as the tokens of the first operand and the outputs of the second."""
+    *stack, _, columns = matrix_shape(w)
+    outputs, sizes = f"a1x{len(stack) + 1}", {}
+    if isinstance(w, CompressedWeight):
+        count = w._codes.shape[-2]
+        if count > 1 and w._ragged[1] is None:
+            outputs, sizes = f"({outputs} tile)", {"tile": columns // count}
+        else:
+            outputs = "outputs"
+    return {"sharding_rule": f"{', '.join(factors)} -> a0x0 {outputs}", **sizes}
+
+
+def _on_shard(
+    multiply: Product,
+    split: Split,
+    options: Options,
+    x: jax.Array,
+    weights: tuple[Weight, ...],
+    biases: tuple[jax.Array | None, ...],
+    sizes: Any,
+) -> jax.Array:
+    """One device's part of a product, and the sums across devices that complete it."""
+    if split.experts:
+        count = matrix_shape(weights[0])[0]
+        first = lax.axis_index(split.experts) * count
+        starts, ends = (
+            lax.dynamic_slice(a, [first], [count]) for a in tiles.Runs.of(sizes, len(x))
+        )
+        x, rest = jnp.roll(x, -starts[0], axis=0), split._replace(experts=())
+        y = _on_shard(multiply, rest, options, x, weights, biases, ends - starts)
+        return lax.psum(jnp.roll(y, starts[0], axis=0), split.experts)  # all but one term is zero
+    if not split.ins:
+        return multiply(x, weights, biases, sizes, options)
+    partial = options.unfinished()._replace(split_axes=split.ins)
+    sums = [lax.psum(multiply(x, (w,), (None,), sizes, partial), split.ins) for w in weights]
+    for i, bias in enumerate(biases):
+        if bias is not None:
+            sums[i] += tiles.for_each_row(bias.astype(jnp.float32), sizes, len(x))
+    return finish(sums, options.activation, options.out_dtype)

@@ -1,0 +1,130 @@
+"""A whole mixture-of-experts layer."""
+
+import functools
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
+
+from viva_jax.ops import operands
+from viva_jax.ops.grouped import grouped_linear
+from viva_jax.ops.linear import linear
+from viva_jax.ops.operands import Weight, operand, weight_operand
+from viva_jax.ops.options import Activation, read_options
+from viva_jax.ops.reduce import weighted_reduce
+from viva_jax.weights.sharding import explicit_mesh, typed_spec
+from viva_jax.weights.weight import CompressedWeight
+
+
+def moe(
+    x: ArrayLike,
+    router: CompressedWeight | ArrayLike,
+    gate: CompressedWeight | ArrayLike,
+    up: CompressedWeight | ArrayLike,
+    down: CompressedWeight | ArrayLike,
+    *,
+    top_k: int,
+    normalize: bool = True,
+    activation: Activation = "silu",
+    compute_dtype: DTypeLike | None = None,
+    out_dtype: DTypeLike | None = None,
+    backend: str = "auto",
+) -> jax.Array:
+    """Sends each token through its `top_k` best experts, and adds up their weighted outputs.
+
+    Expert `e` computes `(activation(x @ gate[e]) * (x @ up[e])) @ down[e]`, and its weight is
+    `softmax(x @ router)[e]`. No token is dropped, however uneven the routing.
+
+    Args:
+        x: `[..., features]`.
+        router: `[features, experts]`. Its scores are kept in float32.
+        gate: Plain or compressed `[experts, features, hidden]`.
+        up: Likewise.
+        down: Plain or compressed `[experts, hidden, out]`.
+        top_k: Experts for each token. The earlier expert wins a tie.
+        normalize: Whether the chosen weights are scaled to add up to 1.
+        activation: Of the gate, as in `linear`.
+        compute_dtype: Of the experts' products, as in `linear`.
+        out_dtype: By default the dtype of `x`.
+        backend: Of the experts' products, as in `linear`.
+
+    Returns:
+        `[..., out]`, differentiable with respect to `x` and every plain weight.
+    """
+    x, router = operand(x, "x"), weight_operand(router, "router")
+    stacks = {"gate": gate, "up": up, "down": down}
+    gate, up, down = (weight_operand(w, name) for name, w in stacks.items())
+    for name, w in (("gate", gate), ("up", up), ("down", down)):
+        operands.require_stack_rank(w, name, 1)
+        if router.ndim != 2 or router.shape[1] != operands.matrix_shape(w)[0]:
+            raise ValueError(
+                f"router has shape {router.shape} and {name} has shape {w.shape}, but they must "
+                "be [features, experts] and [experts, in, out]"
+            )
+    read_options(activation, compute_dtype, out_dtype, backend)
+    options: Any = {"compute_dtype": compute_dtype, "backend": backend}
+
+    def experts(rows: jax.Array, sizes: jax.Array) -> jax.Array:
+        hidden = grouped_linear(
+            rows, gate, sizes, up=up, activation=activation, out_dtype=compute_dtype, **options
+        )
+        return grouped_linear(hidden, down, sizes, out_dtype=rows.dtype, **options)
+
+    return mix(x, router, experts, top_k=top_k, normalize=normalize, out_dtype=out_dtype)
+
+
+def mix(
+    x: Any,
+    router: Weight,
+    experts: Callable[[jax.Array, jax.Array], jax.Array],
+    *,
+    top_k: int,
+    normalize: bool,
+    out_dtype: DTypeLike | None = None,
+) -> jax.Array:
+    """Routes the tokens, calls `experts(rows, group_sizes)`, and combines what that returns."""
+    require_top_k(top_k, router.shape[1])
+    operands.token_shape(x.shape, router, ("x", "router"))
+    rows, sizes, weights, positions = _route(x, router, int(top_k), bool(normalize))
+    dtype = x.dtype if out_dtype is None else out_dtype
+    return weighted_reduce(experts(rows, sizes), weights, positions, out_dtype=dtype)
+
+
+def require_top_k(top_k: Any, experts: int) -> None:
+    """Refuses anything but a whole number from 1 to `experts`."""
+    if isinstance(top_k, bool) or not isinstance(top_k, numbers.Integral):
+        raise TypeError(f"top_k must be a Python integer, not {top_k!r}")
+    if not 1 <= int(top_k) <= experts:
+        raise ValueError(f"top_k is {top_k}, but it must be from 1 to the {experts} experts")
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _route(x: jax.Array, router: Weight, top_k: int, normalize: bool) -> tuple[jax.Array, ...]:
+    """Returns the sorted rows, the group sizes, and each slot's weight and position."""
+    scores = linear(x, router, out_dtype=jnp.float32)
+    sort = functools.partial(_sort_by_expert, top_k=top_k, normalize=normalize)
+    if (mesh := explicit_mesh(scores)) is None:
+        return sort(x, scores)
+    whole, slots = PartitionSpec(), PartitionSpec(*typed_spec(scores)[:-1])
+    shardings = tuple(NamedSharding(mesh, spec) for spec in (whole, whole, slots, slots))
+    return jax.sharding.auto_axes(sort, out_sharding=shardings)(x, scores)
+
+
+def _sort_by_expert(
+    x: jax.Array, scores: jax.Array, top_k: int, normalize: bool
+) -> tuple[jax.Array, ...]:
+    best, chosen = lax.top_k(scores, top_k)
+    weights = jnp.exp(best - jax.nn.logsumexp(best if normalize else scores, -1, keepdims=True))
+    slots = chosen.ravel()
+    order = jnp.argsort(slots, stable=True).astype(jnp.int32)
+    # Comparing is one fused pass, where counting by scatter would clear a buffer first.
+    sizes = jnp.sum(slots == jnp.arange(scores.shape[-1])[:, None], axis=1, dtype=jnp.int32)
+    positions = jnp.argsort(order).astype(jnp.int32).reshape(chosen.shape)
+    tokens = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return jnp.take(tokens, order // top_k, axis=0, mode="clip"), sizes, weights, positions

@@ -1,0 +1,78 @@
+"""Running a product of matrices, on a kernel or on XLA."""
+
+from typing import Any
+
+import jax
+from jax import lax
+
+from viva_jax.kernels import dispatch
+from viva_jax.ops import reference
+from viva_jax.ops.choice import choose, require_backend
+from viva_jax.ops.meshes import on_automatic_mesh
+from viva_jax.ops.operands import Weight
+from viva_jax.ops.options import Options, finish
+from viva_jax.ops.varying import vary_like
+
+KERNEL_PLATFORM = "cuda"
+
+
+def run(
+    x: jax.Array,
+    weights: tuple[Weight, ...],
+    bias: jax.Array | None,
+    group_sizes: jax.Array | None,
+    options: Options,
+) -> jax.Array:
+    """Takes the arguments of `kernels.dispatch.multiply`, and has no rules for transformations."""
+    arguments = x, weights, bias, group_sizes
+    mesh = jax.sharding.get_abstract_mesh()
+    if jax.device_count() > 1 and not mesh.manual_axes:
+        # XLA cannot see into a kernel or a loop over experts, and would gather their weights.
+        if group_sizes is not None or _takes_kernel(x, weights[:1], bias, None, options):
+            return on_automatic_mesh(_run_here, *arguments, options)
+    elif mesh.manual_axes and options.backend == "auto":
+        if any(size > 1 and axis not in mesh.manual_axes for axis, size in mesh.shape.items()):
+            options = options._replace(backend="xla")  # a kernel needs every axis to be manual
+    return _run_here(*arguments, options)
+
+
+def _run_here(
+    x: jax.Array,
+    weights: tuple[Weight, ...],
+    bias: jax.Array | None,
+    group_sizes: jax.Array | None,
+    options: Options,
+) -> jax.Array:
+    arguments = x, weights, bias, group_sizes
+    epilogue: Any = {"activation": options.activation, "out_dtype": options.out_dtype}
+
+    def on_xla(*arguments: Any) -> jax.Array:
+        y = reference.multiply(*arguments, **epilogue, split_axes=options.split_axes)
+        return vary_like(y, arguments)
+
+    def on_kernel(*arguments: Any) -> jax.Array:
+        return vary_like(dispatch.multiply(*arguments, **epilogue), arguments)
+
+    if _takes_kernel(*arguments, options):
+        if options.backend == "pallas":
+            return on_kernel(*arguments)
+        return lax.platform_dependent(*arguments, default=on_xla, **{KERNEL_PLATFORM: on_kernel})
+    if len(weights) == 1:
+        return on_xla(*arguments)
+    sums = [  # the kernels may still take the two one at a time
+        _run_here(x, (w,), b, group_sizes, options.unfinished())
+        for w, b in zip(weights, (bias, None), strict=True)
+    ]
+    return finish(sums, options.activation, options.out_dtype)
+
+
+def _takes_kernel(
+    x: jax.Array, weights: tuple[Weight, ...], bias: Any, group_sizes: Any, options: Options
+) -> bool:
+    if 0 in (*x.shape, *weights[0].shape):
+        return False
+    grouped, has_bias = group_sizes is not None, bias is not None
+    choice = choose(x, weights, options, grouped=grouped, has_bias=has_bias)
+    if len(weights) == 1:
+        require_backend(choice, options)
+    return choice.backend == "pallas"
