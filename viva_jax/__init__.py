@@ -19,12 +19,12 @@ from viva_jax.planning.budget import MemoryBudget
 from viva_jax.planning.estimate import estimate
 from viva_jax.streaming.gemm import stream_gemm
 from viva_jax.streaming.timeline import Timeline
-from viva_jax.weights.compress import compress
 from viva_jax.weights.prune import prune
 from viva_jax.weights.quantize import decompress, quantize
 from viva_jax.weights.recipe import Recipe
 from viva_jax.weights.sharding import leaf_shardings, shard
 from viva_jax.weights.stats import compression_stats
+from viva_jax.weights.trees import compress
 from viva_jax.weights.weight import CompressedWeight
 
 __all__ = [

@@ -1,8 +1,6 @@
 """A ledger of a device's memory."""
 
 import dataclasses
-import math
-import numbers
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -10,8 +8,10 @@ from typing import Any
 from jax.typing import DTypeLike
 
 from viva_jax.hardware.devices import DeviceSpec, device_spec, present_device
+from viva_jax.hardware.memory import byte_count
 from viva_jax.hardware.units import format_bytes
-from viva_jax.planning.sizes import abstract_weight, weight_bytes
+from viva_jax.planning.sizes import abstract_weight
+from viva_jax.weights.batches import tree_bytes
 from viva_jax.weights.recipe import Recipe
 
 
@@ -50,7 +50,7 @@ class MemoryBudget:
         shape: Sequence[int], recipe: Recipe | str | None = None, *, dtype: DTypeLike = "bfloat16"
     ) -> int:
         """The `nbytes` that a weight `[..., in, out]` of this dtype will have under a recipe."""
-        return weight_bytes(abstract_weight(shape, recipe, dtype))
+        return tree_bytes(abstract_weight(shape, recipe, dtype))
 
     @property
     def used_bytes(self) -> int:
@@ -95,12 +95,3 @@ class MemoryBudget:
         width = max(len(name) for name, _ in rows)
         lines = (f"  {name:{width}}{format_bytes(nbytes):>13}" for name, nbytes in rows)
         return "\n".join([f"MemoryBudget of {format_bytes(self.total_bytes)}", *lines])
-
-
-def byte_count(value: Any, name: str) -> int:
-    """Reads a number of bytes, which may be written as `8e9`."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number of bytes, not {value!r}")
-    if not 0 <= float(value) < math.inf:
-        raise ValueError(f"{name} must be finite and not negative, not {value}")
-    return math.ceil(value)

@@ -9,7 +9,8 @@ from jax.typing import DTypeLike
 
 from viva_jax.hardware.devices import DeviceSpec, device_spec
 from viva_jax.hardware.roofline import LAUNCH_SECONDS, Estimate
-from viva_jax.planning.sizes import abstract_weight, count, weight_bytes
+from viva_jax.planning.sizes import abstract_weight, count
+from viva_jax.weights.batches import tree_bytes
 from viva_jax.weights.checks import float_dtype
 from viva_jax.weights.recipe import Recipe
 from viva_jax.weights.weight import CompressedWeight
@@ -51,7 +52,7 @@ def product_time(spec: DeviceSpec, weight: Any, tokens: int, dtype: jnp.dtype) -
         kind = weight.format
     peak = spec.peak(kind, sparse=compressed and weight.sparsity is not None)
     flops = 2 * tokens * weight.size
-    nbytes = weight_bytes(weight) + tokens * sum(weight.shape) * dtype.itemsize
+    nbytes = tree_bytes(weight) + tokens * sum(weight.shape) * dtype.itemsize
     times = {
         "compute": flops / (PEAK_SHARE * peak),
         "memory": nbytes / (BANDWIDTH_SHARE * spec.bandwidth),

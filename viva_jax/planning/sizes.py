@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -30,11 +29,6 @@ def abstract_weight(
     # How the codes are chosen does not change their size.
     plain = dataclasses.replace(as_recipe(recipe), method="nearest", search=False)
     return _trace(sizes, plain, jnp.dtype(dtype), in_axis)
-
-
-def weight_bytes(weight: Any) -> int:
-    """The `nbytes` of a weight, which may be abstract."""
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(weight))
 
 
 def count(value: Any, name: str) -> int:

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from viva_jax.streaming.hosts import HOST_KINDS, host_view, is_column_major
+from viva_jax.hardware.memory import in_host_memory
+from viva_jax.streaming.hosts import host_view, is_column_major
 from viva_jax.streaming.tiling import Extent
 
 
@@ -80,7 +81,7 @@ def locate(array: Any, platform: str) -> Any:
     if not isinstance(array, jax.Array):
         return np.asarray(array)
     here = all(device.platform == platform for device in array.devices())
-    if here and array.sharding.memory_kind not in HOST_KINDS:
+    if here and not in_host_memory(array):
         return array
     view = host_view(array)
     return np.asarray(array) if view is None else view

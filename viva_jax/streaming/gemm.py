@@ -10,8 +10,8 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from viva_jax.hardware.devices import present_device
+from viva_jax.hardware.memory import Budget, bytes_allowed, default_bytes
 from viva_jax.ops.options import Activation, read_options
-from viva_jax.planning.budget import MemoryBudget, byte_count
 from viva_jax.planning.sizes import count
 from viva_jax.streaming import hosts, pipeline
 from viva_jax.streaming.feeds import locate
@@ -23,7 +23,6 @@ from viva_jax.streaming.timeline import Timeline
 from viva_jax.streaming.traced import stream_traced
 from viva_jax.weights.weight import CompressedWeight
 
-FREE_MEMORY_SHARE = 0.8
 UNKNOWN_MEMORY_BUDGET = 1 << 30
 
 
@@ -41,7 +40,7 @@ def stream_gemm(
     backend: str = "auto",
     out: Any = None,
     chunk_shape: Sequence[int | None] | None = None,
-    memory_budget: float | MemoryBudget | None = None,
+    memory_budget: Budget = None,
     devices: Sequence[Any] | None = None,
     progress: Progress = None,
     timeline: Timeline | None = None,
@@ -144,19 +143,6 @@ def _read_devices(devices: Any) -> list[Any]:
     return list(dict.fromkeys(devices))
 
 
-def _read_budget(budget: Any, devices: list[Any]) -> int:
-    if budget is None:
-        return min(map(_default_budget, devices))
-    if isinstance(budget, MemoryBudget):
-        return budget.free_bytes
-    return byte_count(budget, "memory_budget")
-
-
-def _default_budget(device: Any) -> int:
-    stats = device.memory_stats() or {}
-    if not stats.get("bytes_limit"):
-        return UNKNOWN_MEMORY_BUDGET
-    free = int(FREE_MEMORY_SHARE * (stats["bytes_limit"] - stats["bytes_in_use"]))
-    # Dropping the low bits lets repeated calls agree on their chunks, and so on what is compiled.
-    dropped = max(0, free.bit_length() - 3)
-    return free >> dropped << dropped
+def _read_budget(budget: Budget, devices: list[Any]) -> int:
+    allowed = default_bytes(devices) if budget is None else bytes_allowed(budget)
+    return UNKNOWN_MEMORY_BUDGET if allowed is None else allowed

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-HOST_KINDS = ("pinned_host", "unpinned_host")
+from viva_jax.hardware.memory import in_host_memory
 
 
 def host_view(array: jax.Array) -> np.ndarray | None:
@@ -16,7 +16,7 @@ def host_view(array: jax.Array) -> np.ndarray | None:
     if len(array.devices()) != 1:
         return None
     (device,) = array.devices()
-    on_host = device.platform == "cpu" or array.sharding.memory_kind in HOST_KINDS
+    on_host = device.platform == "cpu" or in_host_memory(array)
     if not on_host or device.platform not in ("cpu", "gpu"):  # a TPU's host arrays are tiled
         return None
     layout: Any = array.format.layout

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from viva_jax.hardware.memory import in_host_memory
 from viva_jax.ops.gemm import _require_scalar
 from viva_jax.ops.operands import as_matrices, with_dtypes
 from viva_jax.ops.options import Elementwise, Options
@@ -128,7 +129,7 @@ def writable_view(out: Any, operands: Operands) -> np.ndarray:
     """The memory of `out`, if writing chunks to it as they finish cannot change an input."""
     if isinstance(out, jax.Array):
         kind = out.sharding.memory_kind
-        view = hosts.host_view(out) if kind in hosts.HOST_KINDS else None
+        view = hosts.host_view(out) if in_host_memory(out) else None
         if view is None:
             raise ValueError(
                 f"out is a JAX array in {kind} memory on {len(out.devices())} device(s); "

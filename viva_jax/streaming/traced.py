@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from viva_jax.hardware.memory import in_host_memory
 from viva_jax.streaming import tiling as tilings
 from viva_jax.streaming.feeds import Feed
 from viva_jax.streaming.job import Job, too_small
@@ -18,7 +19,7 @@ from viva_jax.weights.layout import TILE
 def stream_traced(operands: Operands, request: Request, budget: int) -> jax.Array:
     """Traces the product chunk by chunk. A last chunk is moved back, so as to be whole."""
     operands = operands.map(lambda x: x if isinstance(x, jax.core.Tracer) else jnp.asarray(x))
-    on_host = any(map(_on_host, jax.tree.leaves(operands.inputs)))
+    on_host = any(map(in_host_memory, jax.tree.leaves(operands.inputs)))
     home = jax.memory.Space.Host if on_host else jax.memory.Space.Device
     out = jax.device_put(lax.empty(operands.out.shape, operands.out.dtype), home)
     if not out.size:
@@ -59,7 +60,7 @@ def stream_traced(operands: Operands, request: Request, budget: int) -> jax.Arra
 
 
 def _choose(operands: Operands, request: Request, budget: int) -> tilings.Tiling:
-    problem = operands.problem(lambda array: not _on_host(array), devices=1)
+    problem = operands.problem(lambda array: not in_host_memory(array), devices=1)
     problem = dataclasses.replace(problem, traced=True)
     rows, columns, depth = request
     if depth is not None and depth < problem.shape.depth:
@@ -78,7 +79,3 @@ def _upload(feed: Feed, index: Extent) -> jax.Array:
     if block.shape != shape:
         block = lax.dynamic_slice(block, (*feed.corner(index), 0)[: len(shape)], shape)
     return jax.device_put(block, jax.memory.Space.Device)
-
-
-def _on_host(array: Any) -> bool:
-    return jax.typeof(array).memory_space == jax.memory.Space.Host

@@ -1,0 +1,56 @@
+"""How much of a device's memory a call may take."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import jax
+
+from viva_jax.hardware.devices import present_device
+
+HOST_KINDS = ("pinned_host", "unpinned_host")
+FREE_MEMORY_SHARE = 0.8
+
+
+class Ledger(Protocol):
+    """What is needed of a `MemoryBudget`."""
+
+    @property
+    def free_bytes(self) -> int: ...
+
+
+Budget = float | Ledger | None
+
+
+def bytes_allowed(budget: float | Ledger) -> int:
+    """Reads a `memory_budget` argument."""
+    return byte_count(getattr(budget, "free_bytes", budget), "memory_budget")
+
+
+def default_bytes(devices: Sequence[Any] = ()) -> int | None:
+    """Most of what is free on each of the devices, or None if they do not tell, as a CPU."""
+    reports = [device.memory_stats() or {} for device in devices or [present_device()]]
+    if not all(report.get("bytes_limit") for report in reports):
+        return None
+    least = min(report["bytes_limit"] - report["bytes_in_use"] for report in reports)
+    free = int(FREE_MEMORY_SHARE * least)
+    # Dropping the low bits lets repeated calls agree on their chunks, and so on what is compiled.
+    dropped = max(0, free.bit_length() - 3)
+    return free >> dropped << dropped
+
+
+def in_host_memory(array: Any) -> bool:
+    """Whether a JAX array, which may be traced, has one of the host's memory kinds."""
+    if isinstance(array, jax.core.Tracer):
+        return jax.typeof(array).memory_space == jax.memory.Space.Host
+    return array.sharding.memory_kind in HOST_KINDS
+
+
+def byte_count(value: Any, name: str) -> int:
+    """Reads a number of bytes, which may be written as `8e9`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number of bytes, not {value!r}")
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"{name} must be finite and not negative, not {value}")
+    return math.ceil(value)

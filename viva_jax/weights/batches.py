@@ -1,0 +1,178 @@
+"""Compressing many weights, without waiting for each, and with only a few on the device at once."""
+
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from viva_jax.hardware.devices import present_device
+from viva_jax.hardware.memory import default_bytes, in_host_memory
+from viva_jax.hardware.units import format_bytes, format_seconds
+from viva_jax.weights.compress import apply_recipe
+from viva_jax.weights.recipe import Recipe
+from viva_jax.weights.roles import Role
+from viva_jax.weights.weight import FLOAT_DTYPES
+
+# What one weight in transit takes: itself, its result, and float32 temporaries.
+WORKING_BYTES_PER_ELEMENT = 12
+
+
+class Task(NamedTuple):
+    """One weight, and what to do to it."""
+
+    name: str
+    weight: Any
+    recipe: Recipe
+    role: Role
+
+    def apply(self, weight: Any) -> Any:
+        return apply_recipe(weight, self.recipe, **self.role._asdict(), name=self.name)
+
+
+@dataclasses.dataclass(frozen=True)
+class BatchReport:
+    """What a call to `compress` did to the weights that it changed, and how long it took."""
+
+    tensors: int
+    original_bytes: int
+    compressed_bytes: int
+    seconds: float
+
+    @classmethod
+    def of(cls, tasks: Iterable[Task], results: list[Any], start: float) -> "BatchReport":
+        """Waits for the results of work that began at `start` by `time.perf_counter`."""
+        jax.block_until_ready(results)
+        seconds = time.perf_counter() - start
+        before = tree_bytes([task.weight for task in tasks])
+        return cls(len(results), before, tree_bytes(results), seconds)
+
+    @property
+    def ratio(self) -> float:
+        return self.original_bytes / self.compressed_bytes if self.tensors else 1.0
+
+    @property
+    def bytes_saved(self) -> int:
+        return self.original_bytes - self.compressed_bytes
+
+    @property
+    def tensors_per_second(self) -> float:
+        return self.tensors / self.seconds
+
+    @property
+    def bytes_per_second(self) -> float:
+        """Of the originals."""
+        return self.original_bytes / self.seconds
+
+    def __repr__(self) -> str:
+        return (
+            f"{self.tensors:,} tensors: {format_bytes(self.original_bytes)} to "
+            f"{format_bytes(self.compressed_bytes)} (ratio {self.ratio:.2f}, "
+            f"{format_bytes(self.bytes_saved)} saved) in {format_seconds(self.seconds)}, "
+            f"{self.tensors_per_second:,.0f} tensors/s, {self.bytes_per_second / 1e9:,.2f} GB/s"
+        )
+
+
+def tree_bytes(tree: Any) -> int:
+    """The bytes of all arrays in a tree, which may be abstract."""
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def run_batch(tasks: Sequence[Task], budget: int | None) -> list[Any]:
+    """Returns each task's result. Without a budget, the host's weights get the free memory."""
+    results: dict[int, Any] = {}
+    flags: dict[int, jax.Array] = {}
+    from_host = {}
+    for place, task in enumerate(tasks):
+        weight = task.weight
+        if not isinstance(weight, np.ndarray | jax.Array) or isinstance(weight, jax.core.Tracer):
+            results[place] = task.apply(weight)
+        elif isinstance(weight, np.ndarray) or in_host_memory(weight):
+            from_host[place] = task
+        elif len(weight.sharding.device_set) > 1:
+            results[place] = task.apply(weight)
+        else:
+            results[place], flags[place] = _launch(task, weight)
+    _raise_unless_finite([tasks[place] for place in flags], list(flags.values()))
+    if from_host:
+        limit = default_bytes() if budget is None else budget
+        passed = _pass_through(list(from_host.values()), math.inf if limit is None else limit)
+        results.update(zip(from_host, passed, strict=True))
+    return [results[place] for place in range(len(tasks))]
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _compress_and_check(weight: jax.Array, recipe: Recipe, role: Role) -> tuple[Any, jax.Array]:
+    return apply_recipe(weight, recipe, **role._asdict()), jnp.isfinite(weight).all()
+
+
+def _launch(task: Task, weight: Any) -> tuple[Any, Any]:
+    """Starts on one weight. Returns its result and whether it is finite, and waits for neither."""
+    if task.recipe.format in FLOAT_DTYPES or task.recipe == Recipe():  # a cast has its own checks
+        return task.apply(weight), True
+    try:
+        return _compress_and_check(weight, task.recipe, task.role)
+    except (TypeError, ValueError):
+        pass  # the plain way raises it again, with the weight's name
+    return task.apply(weight), True
+
+
+def _raise_unless_finite(tasks: Sequence[Task], flags: list[Any]) -> None:
+    if any(isinstance(flag, jax.core.Tracer) for flag in flags):
+        return
+    for task, finite in zip(tasks, jax.device_get(flags), strict=True):
+        if not finite:
+            task.apply(task.weight)  # raises, with the place of the first bad value
+
+
+def _pass_through(tasks: list[Task], budget: float) -> Iterator[Any]:
+    """Compresses weights that live on the host."""
+    sizes = [task.weight.size * WORKING_BYTES_PER_ELEMENT for task in tasks]
+    stay = budget == math.inf or max(sizes) + sum(map(_result_bytes, tasks)) <= budget
+    for task in tasks:
+        yield _compress_whole(task) if stay else _compress_in_parts(task, budget)
+
+
+def _result_bytes(task: Task) -> int:
+    dtype = jax.dtypes.canonicalize_dtype(task.weight.dtype)
+    shape = jax.ShapeDtypeStruct(task.weight.shape, dtype)
+    try:
+        return tree_bytes(_compress_and_check.eval_shape(shape, task.recipe, task.role)[0])
+    except (TypeError, ValueError):
+        pass  # as in `_launch`
+    return tree_bytes(task.apply(shape))
+
+
+def _compress_whole(task: Task) -> Any:
+    weight = task.weight
+    if isinstance(weight, jax.Array):
+        task = task._replace(weight=jax.device_put(weight, jax.memory.Space.Device))
+        if len(weight.sharding.device_set) > 1:
+            return jax.block_until_ready(task.apply(task.weight))
+    result, finite = _launch(task, task.weight)
+    _raise_unless_finite([task], [finite])  # the wait also keeps uploads from piling up
+    return result
+
+
+def _compress_in_parts(task: Task, budget: float) -> Any:
+    """Returns a result with NumPy leaves, cutting a stack along its first axis if need be."""
+    weight = task.weight
+    needed = weight.size * WORKING_BYTES_PER_ELEMENT
+    if needed <= budget:
+        return jax.device_get(_compress_whole(task))
+    own = [a for axes in task.role for a in np.atleast_1d(-2 if axes is None else axes)]
+    if weight.ndim < 3 or -weight.ndim in own:
+        raise ValueError(
+            f"{task.name} needs a memory_budget of at least {needed} bytes, "
+            f"but only {budget} may be used on {present_device()}"
+        )
+    layers = [
+        _compress_in_parts(task._replace(name=f"{task.name}[{i}]", weight=layer), budget)
+        for i, layer in enumerate(np.asarray(weight))
+    ]
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *layers)

@@ -1,0 +1,66 @@
+"""Applying recipes to a tree of weights."""
+
+import time
+from typing import Any
+
+import jax
+
+from viva_jax.hardware.memory import Budget, bytes_allowed
+from viva_jax.weights.batches import BatchReport, Task, run_batch
+from viva_jax.weights.roles import find_roles
+from viva_jax.weights.rules import RecipeSpec, Rules, path_name
+from viva_jax.weights.weight import CompressedWeight
+
+
+def compress(
+    tree: Any, recipe: RecipeSpec, *, memory_budget: Budget = None, report: bool = False
+) -> Any:
+    """Returns a pytree in which each weight is compressed by its recipe.
+
+    A bare array, or a list of arrays, is compressed whole. In a tree with names only the linear
+    layers' kernels are: biases and norms stay, and so do embeddings and convolutions unless a
+    rule names them. An array that occurs twice is compressed once, and each shape is compiled once.
+
+    Weights on the host (NumPy arrays, memory maps, `pinned_host` arrays) pass through the device
+    one by one, and a large stack in parts. Their results stay there if all fit the budget, and
+    otherwise have NumPy leaves.
+
+    Args:
+        tree: Any pytree. `jax.ShapeDtypeStruct` leaves give abstract weights.
+        recipe: A `Recipe`, a short name such as "int4", "2:4", "int8+2:4", "w8a8" or "bfloat16",
+            or rules by path, where the first match wins: `{"*lm_head*": None, "*": "int4"}`.
+        memory_budget: The device memory that weights from the host may take, as bytes or a
+            `MemoryBudget`. By default, most of what is free.
+        report: True returns the tree and a `BatchReport`, once the device has finished.
+
+    Raises:
+        ValueError: If a rule matches no weight, a weight is not finite, or a recipe needs
+            calibration inputs.
+    """
+    if not isinstance(report, bool):
+        raise TypeError(f"report must be True or False, not {report!r}")
+    start, rules = time.perf_counter(), Rules(recipe)
+    budget = None if memory_budget is None else bytes_allowed(memory_budget)
+    pairs, structure = jax.tree_util.tree_flatten_with_path(
+        tree, is_leaf=lambda leaf: isinstance(leaf, CompressedWeight)
+    )
+    names = [path_name(path) for path, _ in pairs]
+    roles = find_roles(pairs, rules)
+    rules.require_matches(
+        name
+        for name, role in zip(names, roles, strict=True)
+        if role is not None or (rules.pattern_for(name) and not rules.recipe_for(name))
+    )
+    tasks: dict[Any, Task] = {}
+    keys = []
+    for name, (_, leaf), role in zip(names, pairs, roles, strict=True):
+        chosen = rules.recipe_for(name)
+        keys.append((id(leaf), chosen, role))
+        if role is not None and chosen is not None:
+            tasks.setdefault(keys[-1], Task(name or "the array", leaf, chosen, role))
+    results = run_batch(list(tasks.values()), budget)
+    done = dict(zip(tasks, results, strict=True))
+    tree = structure.unflatten(
+        done.get(key, leaf) for key, (_, leaf) in zip(keys, pairs, strict=True)
+    )
+    return (tree, BatchReport.of(tasks.values(), results, start)) if report else tree
