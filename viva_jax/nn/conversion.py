@@ -57,10 +57,7 @@ def compress(
         jobs, skipped = selection.select(layers, rules)
         selection.check_jobs(jobs, calibration)
         for layer, _ in jobs:
-            if getattr(editing.variable_of(layer), "adds_weights", False):
-                raise ValueError(
-                    f"{layer.path} has an adapter; compress before add_lora, or after merge_lora"
-                )
+            selection.require_no_adapter(layer, editing.variable_of(layer))
         by_path = {layer.path: layer for layer in layers}
         rows = {path: row_of(layer, note=skipped.get(path)) for path, layer in by_path.items()}
         results = selection.compress_jobs(jobs, lambda jobs: _calibrate(target, jobs, calibration))

@@ -20,8 +20,6 @@ from viva_jax.weights.axes import Axes
 from viva_jax.weights.outputs import lookup_outputs
 from viva_jax.weights.weight import CompressedWeight
 
-Kernel: TypeAlias = "jax.Array | CompressedWeight | Wrapped"
-
 # An embedding table is `[tokens, features]`. As a tied head it sums over the features.
 TABLE_AXES = Axes.of((1, 1), in_axis=-1, out_axis=-2)
 
@@ -53,6 +51,9 @@ class Wrapped:
         return columns(self.base, ids)
 
 
+Kernel: TypeAlias = jax.Array | CompressedWeight | Wrapped
+
+
 @dataclasses.dataclass(frozen=True)
 class Product:
     """`x [..., in]` times a matrix, or times a stack of experts if there are group sizes."""
@@ -71,6 +72,12 @@ class Product:
             out_dtype=self.out_dtype,
             backend=self.backend,
         )
+
+    def beside(self, x: jax.Array, w: Kernel) -> "Product":
+        """The product for a plain matrix whose term is added to `self(x, w)`, in the same dtype."""
+        dtype = choose_compute_dtype(self.compute_dtype, x, w)
+        backend = "xla" if self.group_sizes is None or self.backend == "xla" else "auto"
+        return dataclasses.replace(self, compute_dtype=dtype or x.dtype, backend=backend)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -43,7 +43,7 @@ class Row:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Summary:
-    """A model's kernels, as `rows`, and `notes` on how they are multiplied. It prints as a table."""
+    """A model's kernels, as `rows`, and `notes` on their products. It prints as a table."""
 
     rows: tuple[Row, ...]
     notes: tuple[str, ...] = ()

@@ -81,6 +81,12 @@ def check_jobs(jobs: Sequence[Job], calibration: Iterable[Any] | None) -> None:
         )
 
 
+def require_no_adapter(layer: Layer, wrapper: Any) -> None:
+    """Refuses to replace what is around a kernel if that would lose trained weights."""
+    if getattr(wrapper, "adds_weights", False):
+        raise ValueError(f"{layer.path} has an adapter; call merge_lora first")
+
+
 def compress_jobs(
     jobs: Sequence[Job], calibrate: Callable[[list[Job]], Iterable[Result]]
 ) -> Iterator[Result]:

@@ -1,0 +1,15 @@
+"""Flax Linen layers with compressed weights, and the conversion of existing models."""
+
+from viva_jax.linen.conversion import compress, decompress
+from viva_jax.linen.layers import Dense, GatedMLP
+from viva_jax.linen.training import add_lora, merge_lora, quantization_aware
+
+__all__ = [
+    "Dense",
+    "GatedMLP",
+    "add_lora",
+    "compress",
+    "decompress",
+    "merge_lora",
+    "quantization_aware",
+]

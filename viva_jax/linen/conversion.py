@@ -1,0 +1,94 @@
+"""Compressing a Linen model, and the way back."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+from flax import linen
+from jax.typing import DTypeLike
+
+from viva_jax.linen import editing
+from viva_jax.linen.finding import find_layers
+from viva_jax.linen.variables import boxed, flat_weights, unboxed, with_weights
+from viva_jax.nn import selection
+from viva_jax.nn.conversion import layer_options
+from viva_jax.nn.report import Summary, compute_notes, row_of
+from viva_jax.nn.selection import Job, Result
+from viva_jax.weights.quantize import decompress as decompress_weight
+from viva_jax.weights.rules import RecipeSpec, Rules
+from viva_jax.weights.weight import CompressedWeight
+
+Model = TypeVar("Model", bound=linen.Module)
+
+
+def compress(
+    model: Model,
+    variables: Mapping[str, Any],
+    recipe: RecipeSpec,
+    *args: Any,
+    calibration: Iterable[Any] | None = None,
+    compute_dtype: DTypeLike | None = None,
+    backend: str | None = None,
+    report: Callable[[Summary], Any] | None = None,
+    **kwargs: Any,
+) -> tuple[Model, dict[str, Any]]:
+    """Returns a model and variables in which the kernels of linear layers are compressed.
+
+    That covers `Dense`, `DenseGeneral` and `Einsum`, and so attention, stacks of them, and this
+    package's layers; an `Embed` too if a rule names it. The kernels move from "params" to the
+    collection "compressed", with their sharding annotations. Run the result with `apply`.
+
+    Args:
+        model: Any Linen module.
+        variables: What its `init` returns. Abstract ones give an abstract result.
+        recipe: A `Recipe`, a short name such as "int4", or rules by path.
+        *args: An example of the model's inputs, as for `apply`; shapes will do. The call is
+            traced to find the layers, and those that it does not reach stay dense.
+        calibration: As in `viva_jax.nn.compress`, and so are the next three.
+        compute_dtype: What compressed layers round their inputs to.
+        backend: "auto", "pallas" or "xla".
+        report: Called with a `Summary`; `print` will do.
+        **kwargs: For `apply`, such as `method` or `train=False`.
+    """
+    options, rules = layer_options(compute_dtype, backend), Rules(recipe)
+    layers = find_layers(model, variables, *args, **kwargs)
+    jobs, skipped = selection.select(layers, rules)
+    selection.check_jobs(jobs, calibration)
+    conversion = editing.conversion_of(model)
+    wrappers = dict(conversion.wrappers)
+    for layer, _ in jobs:
+        selection.require_no_adapter(layer, wrappers.pop(layer.paths[0], None))
+
+    def observed(observer: Any, paths: Any) -> Callable[..., Any]:
+        watched = editing.observe(model, layers, observer, paths)
+        return functools.partial(watched.apply, variables, **kwargs)
+
+    def calibrate(jobs: list[Job]) -> Iterable[Result]:
+        from viva_jax.nn.calibrate import calibrate
+
+        return calibrate(observed, jobs, calibration)
+
+    weights, by_path = flat_weights(variables), {layer.path: layer for layer in layers}
+    rows = {path: row_of(layer, note=skipped.get(path)) for path, layer in by_path.items()}
+    for path, weight, note in selection.compress_jobs(jobs, calibrate):
+        layer = by_path[path]
+        key = tuple(layer.paths[0].split("/"))
+        weights[key] = boxed(weight, weights[key])
+        original = layer.kernel if report else None
+        rows[path] = row_of(dataclasses.replace(layer, kernel=weight), original, note or "")
+    if report is not None:
+        notes = compute_notes(map(unboxed, weights.values()), compute_dtype)
+        report(Summary(tuple(rows.values()), notes))
+    interceptor = dataclasses.replace(conversion.interceptor, **options)
+    conversion = editing.Conversion(interceptor, tuple(wrappers.items()))
+    return editing.converted(model, conversion), with_weights(variables, weights)
+
+
+def decompress(variables: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the variables with each compressed kernel back in "params", as a dense array."""
+    weights = flat_weights(variables)
+    for path, value in weights.items():
+        if isinstance(unboxed(value), CompressedWeight):
+            weights[path] = boxed(decompress_weight(unboxed(value)), value)
+    return with_weights(variables, weights)

@@ -1,0 +1,88 @@
+"""Finding the kernels of a Linen model, whose layers exist only while it runs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from flax import linen
+
+from viva_jax.linen.editing import einsum_of, intercepting, stock_method
+from viva_jax.linen.variables import COMPRESSED, flat_weights, unboxed
+from viva_jax.nn import finding, hooks
+from viva_jax.nn.finding import Layer
+
+
+def find_layers(
+    model: linen.Module, variables: Mapping[str, Any], *args: Any, **kwargs: Any
+) -> list[Layer]:
+    """Lists the kernels that `model.apply(variables, *args, **kwargs)` uses, and those it skips.
+
+    The call is only traced, so the variables and the inputs may be abstract.
+    """
+    if not isinstance(model, linen.Module):
+        raise TypeError(
+            f"expected a linen.Module, not {type(model).__name__}; vj.nn takes NNX models"
+        )
+    weights = {"/".join(path): unboxed(w) for path, w in flat_weights(variables).items()}
+    found: dict[str, Layer] = {}
+
+    def record(call: Any, args: tuple, kwargs: dict, context: Any) -> Any:
+        result = call(*args, **kwargs)
+        layer = _describe(context, args, kwargs, weights)
+        if layer is not None:
+            first = found.setdefault(layer.paths[0], layer)
+            if (first.in_axis, first.out_axis) != (layer.in_axis, layer.out_axis):
+                first.obstacle = "its calls sum over different axes"
+        return result
+
+    _trace(model, variables, args, kwargs, record)
+    reason = "no linear layer used it in the example call"
+    layers = (found.get(p) or finding.other_layer(p, w, reason) for p, w in weights.items())
+    return [layer for layer in layers if layer is not None]
+
+
+def _trace(model: Any, variables: Any, args: tuple, kwargs: dict, interceptor: Any) -> None:
+    kwargs = {"rngs": jax.random.key(0), "mutable": linen.DenyList("params")} | kwargs
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    traced = [isinstance(a, jax.Array | np.ndarray | jax.ShapeDtypeStruct) for a in leaves]
+
+    def run(variables: Any, arrays: list) -> None:
+        rest = iter(arrays)
+        merged = [next(rest) if flag else a for a, flag in zip(leaves, traced, strict=True)]
+        args, kwargs = jax.tree.unflatten(tree, merged)
+        with intercepting(interceptor, key=object()):
+            model.apply(variables, *args, **kwargs)
+
+    try:
+        jax.eval_shape(run, variables, [a for a, flag in zip(leaves, traced, strict=True) if flag])
+    except TypeError as error:
+        if args:
+            raise
+        raise TypeError(
+            f"{error}. A Linen model shows its layers only when it runs, so pass an example of "
+            "its inputs, as in vj.linen.compress(model, variables, recipe, x)"
+        ) from error
+
+
+def _describe(context: Any, args: tuple, kwargs: dict, weights: dict[str, Any]) -> Layer | None:
+    module, method = context.module, stock_method(context)
+    name = "embedding" if isinstance(module, linen.Embed) else "kernel"
+    if method is None:
+        return None
+    seen = module.get_variable("params", name, module.get_variable(COMPRESSED, name))
+    path = "/".join((*module.scope.path, name))
+    if path not in weights:  # a model inside this one, with variables of its own
+        return None
+    one_layer = tuple(unboxed(seen).shape)
+    layer = Layer((path,), "linear", weights[path])
+    if isinstance(module, linen.Embed):
+        layer = Layer((path,), "embedding", weights[path], (-1,), (-2,))
+    elif isinstance(module, linen.DenseGeneral):
+        layer = finding.with_trailing_axes(layer, np.size(module.axis), np.size(module.features))
+    elif isinstance(module, linen.Einsum):
+        layer = finding.with_einsum_axes(layer, einsum_of(module, *args, **kwargs), len(one_layer))
+    layer.obstacle = (
+        hooks.obstacle(module) or layer.obstacle or finding.kernel_obstacle(layer.kernel, one_layer)
+    )
+    return layer

@@ -1,0 +1,119 @@
+"""Linen layers whose kernels may be compressed."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen
+from jax.typing import DTypeLike
+
+from viva_jax.formats.catalog import FORMATS
+from viva_jax.linen.variables import COMPRESSED, boxed, unboxed
+from viva_jax.nn import products
+from viva_jax.nn.products import Kernel, Wrapped
+from viva_jax.ops.options import Activation
+from viva_jax.weights.compress import apply_recipe
+from viva_jax.weights.recipe import Recipe, as_recipe
+from viva_jax.weights.weight import CompressedWeight
+
+
+class Dense(linen.Dense):
+    """`activation(x @ kernel + bias)` in one product; otherwise the same as `linen.Dense`.
+
+    Attributes:
+        recipe: Compresses the kernel as soon as it is initialized. It then lives in the
+            collection "compressed", and not in "params".
+        activation: A name, such as "gelu", or a function.
+        compute_dtype: What the product rounds `x` to. By default, bfloat16 for a float32 `x`
+            and a compressed kernel on a GPU, and otherwise the dtype of `x`.
+        backend: "auto", "pallas" or "xla".
+    """
+
+    recipe: Recipe | str | None = None
+    activation: Activation = None
+    compute_dtype: DTypeLike | None = None
+    backend: str = "auto"
+
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        x, kernel, bias, options = self.operands(inputs)
+        return products.linear(x, kernel, bias, activation=self.activation, **options)
+
+    @linen.compact
+    def operands(self, x: jax.Array) -> tuple:
+        """The promoted input, kernel and bias, and the options of their product."""
+        if self.dot_general is not None or self.dot_general_cls is not None:
+            raise ValueError("this layer has its own product; for a dot_general, use linen.Dense")
+        kernel, bias = self._kernel((jnp.shape(x)[-1], self.features)), None
+        if self.use_bias:
+            bias = self.param("bias", self.bias_init, (self.features,), self.param_dtype)
+        options = {name: getattr(self, name) for name in ("compute_dtype", "precision", "backend")}
+        return (*promoted(self, x, kernel, bias), options)
+
+    @linen.nowrap
+    def _kernel(self, shape: tuple[int, int]) -> Kernel:
+        def init(key: jax.Array) -> Any:
+            dense = self.kernel_init(key, shape, self.param_dtype)
+            if self.recipe is None:
+                return dense
+            return boxed(apply_recipe(unboxed(dense), self.recipe, name="kernel"), dense)
+
+        if (kernel := special_kernel(self, "kernel")) is not None:
+            return kernel
+        recipe = as_recipe(Recipe() if self.recipe is None else self.recipe)
+        if recipe.sparsity is None and recipe.format not in FORMATS:
+            return self.param("kernel", init)
+        if self.has_variable("params", "kernel"):
+            raise ValueError(
+                f"{'/'.join(self.path)} has a recipe, but its kernel in these variables is dense; "
+                "leave the recipe out, and convert the model with vj.linen.compress"
+            )
+        return self.variable(COMPRESSED, "kernel", lambda: init(self.make_rng("params"))).value
+
+
+class GatedMLP(linen.Module):
+    """`down_proj(activation(gate_proj(x)) * up_proj(x))`, with the first two in one product.
+
+    Attributes:
+        hidden_features: The size between the input and the output, which have the same.
+        activation: Of the gate. The other attributes are those of `Dense`; there are no biases.
+    """
+
+    hidden_features: int
+    activation: Activation = "silu"
+    recipe: Recipe | str | None = None
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+    precision: Any = None
+    kernel_init: Any = linen.linear.default_kernel_init
+    compute_dtype: DTypeLike | None = None
+    backend: str = "auto"
+
+    @linen.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        shared = [
+            "recipe",
+            "dtype",
+            "param_dtype",
+            "precision",
+            "kernel_init",
+            "compute_dtype",
+            "backend",
+        ]
+        dense = functools.partial(Dense, use_bias=False, **{n: getattr(self, n) for n in shared})
+        x, gate, _, options = dense(self.hidden_features, name="gate_proj").operands(x)
+        x, up, _, _ = dense(self.hidden_features, name="up_proj").operands(x)
+        hidden = products.gated_linear(x, gate, up, activation=self.activation, **options)
+        return dense(x.shape[-1], name="down_proj")(hidden)
+
+
+def special_kernel(module: linen.Module, name: str) -> Kernel | None:
+    """The module's parameter if it is not a plain array, which `Module.param` would refuse."""
+    value = unboxed(module.get_variable("params", name))
+    return value if isinstance(value, CompressedWeight | Wrapped) else None
+
+
+def promoted(module: Any, x: jax.Array, kernel: Kernel, bias: jax.Array | None) -> tuple:
+    """Applies the module's `promote_dtype`, which takes its arguments one by one."""
+    promote = products.Promote(lambda arrays, dtype: module.promote_dtype(*arrays, dtype=dtype))
+    return tuple(promote((x, kernel, bias), dtype=module.dtype))

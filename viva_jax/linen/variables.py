@@ -1,0 +1,70 @@
+"""Where a Linen model keeps its compressed weights."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from flax import linen, traverse_util
+
+from viva_jax.nn.products import Wrapped
+from viva_jax.weights.sharding import leaf_shardings
+from viva_jax.weights.weight import CompressedWeight
+
+# A collection of their own keeps them from `jax.grad` and from optimizers.
+COMPRESSED = "compressed"
+
+
+class PartitionedWeight(linen.Partitioned):
+    """Annotates a compressed weight with the names of the dense array's axes."""
+
+    def unbox(self, apply_constraint: bool = True) -> Any:
+        return self.value
+
+    def get_partition_spec(self) -> Any:
+        return leaf_shardings(self.value, super().get_partition_spec())
+
+    def get_sharding(self, mesh: jax.sharding.Mesh) -> Any:
+        spec = super().get_partition_spec()
+        return leaf_shardings(self.value, jax.sharding.NamedSharding(mesh, spec))
+
+
+def unboxed(value: Any) -> Any:
+    """A variable's value without its annotations, and without a sharding constraint."""
+    if isinstance(value, linen.Partitioned):
+        return value.value
+    return value.unbox() if isinstance(value, linen.meta.AxisMetadata) else value
+
+
+def boxed(weight: Any, like: Any) -> Any:
+    """Gives `weight` the annotations of `like`."""
+    if not isinstance(like, linen.meta.AxisMetadata):
+        return weight
+    if not isinstance(like, linen.Partitioned):
+        return like.replace_boxed(weight)
+    if isinstance(weight, CompressedWeight | Wrapped):
+        return PartitionedWeight(weight, like.names, like.mesh)
+    if isinstance(like, PartitionedWeight):
+        return linen.Partitioned(weight, like.names, like.mesh)
+    return like.replace_boxed(weight)
+
+
+def flat_weights(variables: Mapping[str, Any]) -> dict[tuple[str, ...], Any]:
+    """The parameters and the compressed weights together, by path."""
+    if not isinstance(variables, Mapping) or not {"params", COMPRESSED} & set(variables):
+        found = list(variables) if isinstance(variables, Mapping) else type(variables).__name__
+        raise ValueError(f'variables must be like {{"params": ...}}, from `init`, not {found}')
+    return {
+        path: value
+        for name in ("params", COMPRESSED)
+        for path, value in traverse_util.flatten_dict(variables.get(name, {})).items()
+    }
+
+
+def with_weights(variables: Mapping[str, Any], weights: Mapping[tuple[str, ...], Any]) -> dict:
+    """The inverse of `flat_weights`: each weight goes to the collection for its kind."""
+    frozen = {p: w for p, w in weights.items() if isinstance(unboxed(w), CompressedWeight)}
+    result = {name: value for name, value in variables.items() if name != COMPRESSED}
+    result["params"] = traverse_util.unflatten_dict(
+        {path: w for path, w in weights.items() if path not in frozen}
+    )
+    return result | ({COMPRESSED: traverse_util.unflatten_dict(frozen)} if frozen else {})

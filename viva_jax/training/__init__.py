@@ -1,0 +1,20 @@
+"""Training for compression and after it: fake quantization, 2:4 optimizers and LoRA."""
+
+from viva_jax.training.lora import add_lora, load_lora, merge_lora, save_lora
+from viva_jax.training.masks import gradient_scores, sparsify
+from viva_jax.training.quantization import fake_quantize, quantization_aware
+from viva_jax.training.transforms import fixed_mask, gradual_pruning, sr_ste
+
+__all__ = [
+    "add_lora",
+    "fake_quantize",
+    "fixed_mask",
+    "gradient_scores",
+    "gradual_pruning",
+    "load_lora",
+    "merge_lora",
+    "quantization_aware",
+    "save_lora",
+    "sparsify",
+    "sr_ste",
+]

@@ -1,0 +1,100 @@
+"""Low-rank adapters (Hu et al., "LoRA", 2021) for one kernel; the same for NNX and Linen."""
+
+import dataclasses
+import functools
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from viva_jax.nn import products, selection
+from viva_jax.nn.finding import Layer
+from viva_jax.nn.products import Product, Wrapped
+from viva_jax.weights.axes import Axes
+from viva_jax.weights.compress import apply_recipe
+from viva_jax.weights.quantize import decompress
+from viva_jax.weights.recipe import Recipe
+from viva_jax.weights.rules import Rules
+from viva_jax.weights.sharding import keeping_sharding
+from viva_jax.weights.weight import FLOAT_DTYPES
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class LowRank(Wrapped):
+    """`base + scale * a @ b`, with `a [*stack, in, rank]` and `b [*stack, rank, out]`."""
+
+    a: jax.Array
+    b: jax.Array
+    scale: float = dataclasses.field(metadata={"static": True})
+
+    def multiply(self, x: jax.Array, product: Product) -> jax.Array:
+        thin = product.beside(x, self.base)
+        hidden = dataclasses.replace(thin, out_dtype=None)(x, self.a)
+        return product(x, self.base) + thin(hidden, self.scale * self.b)
+
+    def columns(self, ids: jax.Array) -> jax.Array:
+        update = Product(backend="xla")(products.columns(self.b, ids), self.a.T)
+        return products.columns(self.base, ids) + self.scale * update
+
+
+def merge(layer: Layer, kernel: LowRank, recipe: Recipe | None) -> Any:
+    """The one weight that `kernel` stands for: dense, or compressed by the recipe."""
+    dense = keeping_sharding(functools.partial(_sum, layer.axes), layer.axes, kernel.base, kernel)
+    if recipe is None:
+        return dense
+    axes: Any = {"in_axis": layer.in_axis, "out_axis": layer.out_axis}
+    return apply_recipe(dense, recipe, **axes, name=layer.path)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _sum(axes: Axes, base: Any, kernel: LowRank) -> jax.Array:
+    a, b = kernel.a.astype(jnp.float32), kernel.b.astype(jnp.float32)
+    update = axes.unfold(jnp.matmul(a, b, precision=lax.Precision.HIGHEST))
+    return (decompress(base, jnp.float32) + kernel.scale * update).astype(base.dtype)
+
+
+def read_scale(rank: int, alpha: float | None, dtype: DTypeLike) -> float:
+    """Checks the options of new adapters, and returns `alpha / rank`."""
+    if isinstance(rank, bool) or not isinstance(rank, numbers.Integral):
+        raise TypeError(f"rank must be an integer, not {rank!r}")
+    if rank < 1:
+        raise ValueError(f"rank must be at least 1, not {rank}")
+    if alpha is not None and not 0 < alpha < math.inf:
+        raise ValueError(f"alpha must be positive and finite, not {alpha}")
+    if jnp.dtype(dtype).name not in FLOAT_DTYPES:
+        raise TypeError(f"dtype is {jnp.dtype(dtype)}; choose one of {', '.join(FLOAT_DTYPES)}")
+    return 1.0 if alpha is None else float(alpha / rank)
+
+
+def target_layers(layers: Sequence[Layer], targets: str | Sequence[str]) -> list[Layer]:
+    """The layers that match any of the patterns, which are those of rules."""
+    patterns = [targets] if isinstance(targets, str) else targets
+    if not isinstance(patterns, Sequence) or not patterns:
+        raise TypeError(f"targets must be a pattern such as '*q_proj', or a list, not {targets!r}")
+    # The catch-all goes last, so that it does not hide a pattern which names an embedding.
+    ordered = sorted(patterns, key=lambda pattern: pattern == "*")
+    jobs, _ = selection.select(layers, Rules(dict.fromkeys(ordered, Recipe())))
+    if not jobs:
+        raise ValueError(f"targets={targets!r} match no layer that can take an adapter")
+    return [layer for layer, _ in jobs]
+
+
+def factor_shapes(layer: Layer, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shapes of `a` and `b`."""
+    *stack, rows, columns = layer.matrix_shape
+    return (*stack, rows, rank), (*stack, rank, columns)
+
+
+def new_factors(layer: Layer, rank: int, key: jax.Array, dtype: DTypeLike) -> tuple[Any, Any]:
+    """A random `a` and a zero `b`, so that the layer starts as it was."""
+    a, b = factor_shapes(layer, rank)
+    if selection.is_abstract(layer.kernel):
+        return jax.ShapeDtypeStruct(a, dtype), jax.ShapeDtypeStruct(b, dtype)
+    bound = a[-2] ** -0.5
+    return jax.random.uniform(key, a, dtype, -bound, bound), jnp.zeros(b, dtype)

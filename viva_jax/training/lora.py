@@ -1,0 +1,157 @@
+"""LoRA for NNX models; over compressed kernels it is QLoRA (Dettmers et al., 2023)."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+import viva_jax as vj
+from viva_jax.nn import editing, selection
+from viva_jax.nn.editing import Model
+from viva_jax.nn.finding import Layer, find_layers
+from viva_jax.nn.hooks import KernelModule
+from viva_jax.training import adapters
+from viva_jax.training.adapters import LowRank
+from viva_jax.weights.recipe import Recipe, as_recipe
+
+
+class Adapter(KernelModule):
+    """A kernel's variable, and the two factors that are trained in its stead."""
+
+    adds_weights = True
+
+    def __init__(self, base: nnx.Variable, a: Any, b: Any, scale: float):
+        self.base = base
+        self.lora_a = nnx.LoRAParam(a)
+        self.lora_b = nnx.LoRAParam(b)
+        self.scale = scale
+
+    def wrapped(self) -> LowRank:
+        return LowRank(self.base[...], self.lora_a[...], self.lora_b[...], self.scale)
+
+
+def add_lora(
+    model: Model,
+    rank: int = 8,
+    *,
+    rngs: nnx.Rngs,
+    alpha: float | None = None,
+    targets: str | Sequence[str] = "*",
+    dtype: DTypeLike = jnp.float32,
+    inplace: bool = False,
+) -> Model:
+    """Returns the model with `x @ kernel + alpha / rank * (x @ a) @ b` in each target layer.
+
+    The factors are `nnx.LoRAParam`, so train with `wrt=nnx.LoRAParam`. `b` starts at zero. A kernel
+    may be compressed or dense. The backward pass decodes it again, and keeps no dense copy.
+
+    Args:
+        model: An NNX model; `nn.compress` says which layers are found.
+        rank: The size that `a` and `b` share.
+        rngs: For `a`.
+        alpha: By default the rank, which leaves the update unscaled.
+        targets: Patterns of paths, as in rules, such as `["*q_proj", "*v_proj"]`. By default
+            every linear layer; an embedding only if a pattern names it.
+        dtype: Of the factors. Products round them to the layer's compute dtype.
+        inplace: Changes `model` itself, and not a copy that shares its arrays.
+    """
+    scale = adapters.read_scale(rank, alpha, dtype)
+    if not isinstance(rngs, nnx.Rngs):
+        raise TypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0), not {rngs!r}")
+    with editing.editing(model, inplace) as target:
+        layers = adapters.target_layers(find_layers(target), targets)
+        _require_bare(layers)
+        for layer in layers:
+            _adapt(layer, *adapters.new_factors(layer, rank, rngs.params(), dtype), scale)
+    return target
+
+
+def merge_lora(model: Model, recipe: Recipe | str | None = None, *, inplace: bool = False) -> Model:
+    """Returns the model with each adapter added into its kernel, and then removed.
+
+    The merged kernels are dense, and give the adapted model's outputs. With a `recipe`, each is
+    compressed as soon as it is merged. That rounds again, and a 4-bit grid can round a small
+    update away; keep the adapters where that matters.
+    """
+    recipe = None if recipe is None else as_recipe(recipe)
+    with editing.editing(model, inplace) as target:
+        for layer in _adapted_layers(target):
+            editing.install(layer, adapters.merge(layer, editing.variable_of(layer)[...], recipe))
+            layer.kernel = None  # the last hold on the old one
+    return target
+
+
+def save_lora(path: str | os.PathLike, model: nnx.Module) -> None:
+    """Saves the model's adapters alone, with `viva_jax.save`."""
+    saved = {}
+    for layer in _adapted_layers(model):
+        kernel = editing.variable_of(layer)[...]
+        saved[layer.path] = {"a": kernel.a, "b": kernel.b, "scale": np.float32(kernel.scale)}
+    vj.save(path, {"lora": saved})
+
+
+def load_lora(path: str | os.PathLike, model: Model, *, inplace: bool = False) -> Model:
+    """Returns the model with the adapters that `save_lora` saved, in place of any that it had.
+
+    The base model needs the same layers as the saved one, but may be compressed differently.
+
+    Raises:
+        ValueError: If the file holds no adapters, or one that fits no layer. Nothing has changed.
+    """
+    tree = vj.load(path)
+    saved = tree.get("lora") if isinstance(tree, dict) else None
+    if not isinstance(saved, dict) or not saved:
+        raise ValueError(f"{path} holds no adapters; save_lora writes them")
+    with editing.editing(model, inplace) as target:
+        layers = {layer.path: layer for layer in find_layers(target) if layer.obstacle is None}
+        for name, entry in saved.items():
+            _require_fit(f"{path}: the adapter for {name}", entry, layers.get(name))
+        adapted = [layer for layer in layers.values() if _has_adapter(layer)]
+        _require_bare([layers[name] for name in saved if layers[name] not in adapted])
+        for layer in adapted:
+            editing.replace_variable(layer, editing.variable_of(layer).base)
+        for name, entry in saved.items():
+            _adapt(layers[name], entry["a"], entry["b"], float(entry["scale"]))
+    return target
+
+
+def _adapt(layer: Layer, a: Any, b: Any, scale: float) -> None:
+    editing.replace_variable(layer, Adapter(editing.variable_of(layer), a, b, scale))
+
+
+def _has_adapter(layer: Layer) -> bool:
+    return bool(layer.holders) and isinstance(editing.variable_of(layer), Adapter)
+
+
+def _adapted_layers(model: nnx.Module) -> list[Layer]:
+    layers = [layer for layer in find_layers(model) if _has_adapter(layer)]
+    if not layers:
+        raise ValueError("the model has no adapters; add_lora returns one that has")
+    return layers
+
+
+def _require_bare(layers: list[Layer]) -> None:
+    for layer in layers:
+        variable = editing.variable_of(layer)
+        selection.require_no_adapter(layer, variable)
+        if isinstance(variable, KernelModule):
+            raise ValueError(f"{layer.path} is quantization-aware; compress the model first")
+
+
+def _require_fit(what: str, entry: Any, layer: Layer | None) -> None:
+    if layer is None:
+        raise ValueError(f"{what} has no layer in this model")
+    whole = isinstance(entry, dict) and set(entry) == {"a", "b", "scale"}
+    if not (whole and all(isinstance(a, jax.Array | np.ndarray) for a in entry.values())):
+        raise ValueError(f"{what} must hold the arrays a, b and scale")
+    shapes = entry["a"].shape, entry["b"].shape, entry["scale"].shape
+    if not entry["a"].ndim or shapes != (*adapters.factor_shapes(layer, shapes[0][-1]), ()):
+        raise ValueError(
+            f"{what} has factors {shapes[0]} and {shapes[1]}, which do not fit a kernel of "
+            f"shape {layer.kernel.shape}"
+        )

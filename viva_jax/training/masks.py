@@ -1,0 +1,177 @@
+"""Which parameters 2:4 training prunes, along which axes, and by what scores."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from viva_jax.nn import selection
+from viva_jax.nn.finding import find_layers
+from viva_jax.weights.axes import Axes, AxisSpec
+from viva_jax.weights.prune import two_of_four
+from viva_jax.weights.roles import find_roles
+from viva_jax.weights.rules import RecipeSpec, Rules, path_name
+from viva_jax.weights.sharding import keeping_sharding
+from viva_jax.weights.weight import CompressedWeight
+
+AxesSpec = nnx.Module | Mapping[str, tuple[AxisSpec, AxisSpec]] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Targets:
+    """Picks the kernels to prune from a tree of parameters. It holds on to no array.
+
+    Attributes:
+        rules: A kernel is pruned if its recipe has 2:4.
+        known: Paths with their `in` and `out` axes, where those need not be guessed.
+        exact: Whether `known` is every kernel to prune.
+    """
+
+    rules: Rules
+    known: Mapping[str, tuple[AxisSpec, AxisSpec]]
+    exact: bool = False
+
+    @classmethod
+    def of(cls, recipe: RecipeSpec, axes: AxesSpec) -> "Targets":
+        rules = Rules(recipe)
+        if not any(chosen.sparsity for chosen in rules.recipes):
+            raise ValueError(f"the recipe {recipe!r} prunes nothing; use '2:4', or 'int4+2:4'")
+        if not isinstance(axes, nnx.Module):
+            if not isinstance(axes, Mapping | None):
+                raise TypeError(
+                    f"axes must be an NNX model or {{path: (in_axis, out_axis)}}, not {axes!r}"
+                )
+            return cls(rules, {path.replace(".", "/"): pair for path, pair in (axes or {}).items()})
+        jobs, _ = selection.select(find_layers(axes), rules)
+        pruned = [layer for layer, chosen in jobs if chosen.sparsity]
+        known = {path: (a.in_axis, a.out_axis) for a in pruned for path in a.paths}
+        return cls(rules, known, exact=True)
+
+    def axes(self, params: Any) -> dict[str, Axes]:
+        """The axes of each kernel to prune, by path."""
+        pairs = _pairs(params)
+        leaves = {path_name(path): leaf for path, leaf in pairs}
+        roles: dict[str, Any] = dict(self.known)
+        if not self.exact:
+            if missing := set(self.known) - set(leaves):
+                raise ValueError(f"axes names {sorted(missing)}, but the paths are {list(leaves)}")
+            self.rules.require_matches(leaves)
+            guessed = dict(zip(leaves, find_roles(pairs, self.rules), strict=True))
+            roles = {
+                name: role
+                for name, role in (guessed | roles).items()
+                if role is not None and getattr(self.rules.recipe_for(name), "sparsity", None)
+            }
+        found = {n: Axes.of(leaf.shape, *roles[n]) for n, leaf in leaves.items() if n in roles}
+        if not found:
+            raise ValueError(f"no kernel to prune is among the parameters {list(leaves)[:8]}")
+        return found
+
+
+def sparsify(
+    params: Any, scores: Any = None, *, recipe: RecipeSpec = "2:4", axes: AxesSpec = None
+) -> Any:
+    """Returns dense parameters in which the two weakest of every four inputs are zero.
+
+    Args:
+        params: A tree of arrays, or an NNX model, whose copy is then returned.
+        scores: A tree like the parameters, such as from `gradient_scores`; by default `abs(w)`.
+        recipe: Kernels are pruned if their recipe has 2:4, so the rules to deploy with will do.
+        axes: As in `fixed_mask`. A model is its own.
+    """
+    if isinstance(params, nnx.Module):
+        model = nnx.clone(params, graph=True)
+        state = nnx.state(model, nnx.Param, graph=True)
+        nnx.update(model, sparsify(state, scores, recipe=recipe, axes=axes or model))
+        return model
+    masks = masks_of(params, scores, Targets.of(recipe, axes).axes(params))
+    return edited(params, masks, lambda w, mask: jnp.where(mask, w, 0))
+
+
+def gradient_scores(loss: Callable[[Any, Any], jax.Array], params: Any, batches: Iterable) -> Any:
+    """Returns the mean of `abs(w * gradient)` over the batches, in float32.
+
+    That estimates how much the loss changes if a weight is pruned (Molchanov et al., 2017).
+
+    Args:
+        loss: `loss(params, batch)` gives a scalar. It is jitted.
+        params: A tree of arrays, or an NNX model, whose `nnx.Param` state then gets the scores.
+        batches: Any iterable. It is read once.
+    """
+    rest = None
+    if isinstance(params, nnx.Module):
+        graph, params, rest = nnx.split(params, nnx.Param, ..., graph=True)
+
+    def objective(params: Any, rest: Any, batch: Any) -> tuple[jax.Array, Any]:
+        if rest is None:
+            return loss(params, batch), None
+        model = nnx.merge(graph, params, rest, copy=True)
+        return loss(model, batch), nnx.state(model, nnx.Not(nnx.Param), graph=True)
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def add(total: Any, params: Any, rest: Any, batch: Any) -> tuple[Any, Any]:
+        grads, rest = jax.grad(objective, has_aux=True)(params, rest, batch)
+        add_one = lambda t, w, g: t + jnp.abs(w.astype(t.dtype) * g.astype(t.dtype))  # noqa: E731
+        return jax.tree.map(add_one, total, params, grads), rest
+
+    total, count = jax.tree.map(lambda w: jnp.zeros_like(w, jnp.float32), params), 0
+    for batch in batches:
+        total, rest = add(total, params, rest, batch)
+        count += 1
+    if not count:
+        raise ValueError("batches is empty; scores need at least one batch")
+    return jax.tree.map(lambda t: t / count, total)
+
+
+def masks_of(params: Any, scores: Any, axes: Mapping[str, Axes]) -> dict[str, jax.Array]:
+    """Which entries of each kernel 2:4 keeps."""
+    weights, masks = by_path(params), {}
+    given = None if scores is None else by_path(scores)
+    for name, along in axes.items():
+        score = jnp.abs(weights[name]) if given is None else given.get(name)
+        if score is None or score.shape != weights[name].shape:
+            raise ValueError(f"scores need an array of shape {weights[name].shape} at {name!r}")
+        if not isinstance(nan := jnp.isnan(score).any(), jax.core.Tracer) and nan:
+            raise ValueError(f"the scores of {name!r} hold NaN, which ranks nowhere")
+        masks[name] = on_matrices(two_of_four, along, score)
+    return masks
+
+
+def on_matrices(function: Callable[..., jax.Array], axes: Axes, *arrays: jax.Array) -> jax.Array:
+    """Applies a function of `[*stack, in, out]` to arrays in a kernel's own shape."""
+    return keeping_sharding(
+        lambda *arrays: axes.unfold(function(*map(axes.fold, arrays))), axes, *arrays
+    )
+
+
+def by_path(tree: Any) -> dict[str, Any]:
+    """The leaves of a tree, under the paths that rules see."""
+    return {path_name(path): leaf for path, leaf in _pairs(tree)}
+
+
+def edited(tree: Any, values: Mapping[str, Any], combine: Callable[[Any, Any], Any]) -> Any:
+    """Replaces each leaf whose path is in `values` by `combine(leaf, value)`."""
+    leaves = [
+        combine(leaf, values[name]) if (name := path_name(path)) in values else leaf
+        for path, leaf in _pairs(tree)
+    ]
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
+
+def _pairs(tree: Any) -> list[tuple[Any, Any]]:
+    pairs, _ = jax.tree_util.tree_flatten_with_path(
+        tree, is_leaf=lambda leaf: isinstance(leaf, CompressedWeight)
+    )
+    result = []
+    for path, leaf in pairs:
+        parts = path_name(path).split("/")
+        if isinstance(leaf, CompressedWeight):
+            raise TypeError(f"{'/'.join(parts)} is compressed; 2:4 training needs dense weights")
+        # A quantization-aware kernel lies one level below the path that its layer gave it.
+        below = parts[-1] == "base" and len(parts) > 1
+        result.append((path[: len(parts) - 1] if below else path, leaf))
+    return result

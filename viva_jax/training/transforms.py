@@ -1,0 +1,185 @@
+"""Optax transforms that train a model into the 2:4 pattern.
+
+Each wraps a whole optimizer, since weight decay and momentum would revive a pruned weight after
+any earlier link of a chain. The parameters themselves hold the zeros, so the model needs no change,
+and compressing it with 2:4 afterwards loses nothing.
+"""
+
+import functools
+import math
+import numbers
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from viva_jax.training.masks import AxesSpec, Targets, by_path, edited, masks_of, on_matrices
+from viva_jax.weights.prune import two_of_four
+from viva_jax.weights.rules import RecipeSpec
+
+
+class MaskState(NamedTuple):
+    """The steps taken, which entries of each kernel are kept, and the inner optimizer's state."""
+
+    count: jax.Array
+    masks: dict[str, jax.Array]
+    inner: optax.OptState
+
+
+class HiddenState(NamedTuple):
+    """The pruned entries of each kernel, zero where it is kept, and the inner optimizer's state."""
+
+    hidden: dict[str, jax.Array]
+    inner: optax.OptState
+
+
+def fixed_mask(
+    optimizer: optax.GradientTransformation,
+    scores: Any = None,
+    *,
+    recipe: RecipeSpec = "2:4",
+    axes: AxesSpec = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Chooses a 2:4 mask at `init`, zeroes the rest in the first step, and trains what is kept.
+
+    Args:
+        optimizer: Any Optax optimizer. It sees a zero gradient for pruned weights.
+        scores: A tree like the parameters, such as from `gradient_scores`; by default `abs(w)`.
+        recipe: Kernels are pruned if their recipe has 2:4, so the rules to deploy with will do.
+        axes: The NNX model, whose layers tell each kernel's input axes, or for a tree,
+            `{path: (in_axis, out_axis)}`. Kernels are otherwise read as `compress` reads them.
+    """
+    inner, targets = _inner(optimizer), Targets.of(recipe, axes)
+
+    def init(params: Any) -> MaskState:
+        masks = masks_of(params, scores, targets.axes(params))
+        return MaskState(jnp.zeros((), jnp.int32), masks, inner.init(params))
+
+    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, MaskState]:
+        return _masked_step(inner, grads, state, _required(params), extra)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def gradual_pruning(
+    optimizer: optax.GradientTransformation,
+    end_step: int,
+    *,
+    begin_step: int = 0,
+    every: int = 10,
+    recipe: RecipeSpec = "2:4",
+    axes: AxesSpec = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Prunes a growing share of the weights that 2:4 would drop, the smallest first.
+
+    The share follows `1 - (1 - progress) ** 3` (Zhu and Gupta, 2017), and what is pruned stays so.
+
+    Args:
+        optimizer: Any Optax optimizer.
+        end_step: After this many steps the kernels are 2:4, and the mask is fixed.
+        begin_step: Steps to take before the first weight is pruned.
+        every: Steps between two changes of the mask, each of which sorts every kernel.
+        recipe: As in `fixed_mask`.
+        axes: Likewise.
+    """
+    for name, value in (("end_step", end_step), ("begin_step", begin_step), ("every", every)):
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise TypeError(f"{name} must be an integer, not {value!r}")
+    if not 0 <= begin_step < end_step or every < 1:
+        raise ValueError(
+            "the schedule needs 0 <= begin_step < end_step and every >= 1, not "
+            f"begin_step={begin_step}, end_step={end_step} and every={every}"
+        )
+    inner, targets = _inner(optimizer), Targets.of(recipe, axes)
+
+    def init(params: Any) -> MaskState:
+        weights = by_path(params)
+        masks = {name: jnp.ones_like(weights[name], bool) for name in targets.axes(params)}
+        return MaskState(jnp.zeros((), jnp.int32), masks, inner.init(params))
+
+    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, MaskState]:
+        weights, found = by_path(_required(params)), targets.axes(params)
+        step, span = state.count + 1 - begin_step, end_step - begin_step
+        due = (step == span) | ((step > 0) & (step < span) & (step % every == 0))
+        shrink = functools.partial(_shrink, 1 - (1 - step / span) ** 3, step == span)
+        masks = lax.cond(
+            due,
+            lambda masks: {n: on_matrices(shrink, found[n], weights[n], masks[n]) for n in masks},
+            lambda masks: masks,
+            state.masks,
+        )
+        return _masked_step(inner, grads, state._replace(masks=masks), params, extra)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def sr_ste(
+    optimizer: optax.GradientTransformation,
+    decay: float = 2e-4,
+    *,
+    recipe: RecipeSpec = "2:4",
+    axes: AxesSpec = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Trains dense weights through a 2:4 mask that follows them (Zhou et al., "SR-STE", 2021).
+
+    The parameters are the two largest of each four. The others wait in the optimizer's state,
+    receive the gradient of the zero that stands in their place, and return if they outgrow a kept
+    one. That costs one more copy of each kernel.
+
+    Args:
+        optimizer: Any Optax optimizer. It sees the dense weights.
+        decay: `decay * w` is added to the gradient of each pruned weight, which settles the mask.
+        recipe: As in `fixed_mask`.
+        axes: Likewise.
+    """
+    if not 0 <= decay < math.inf:
+        raise ValueError(f"decay must be finite and at least 0, not {decay}")
+    inner, targets = _inner(optimizer), Targets.of(recipe, axes)
+
+    def init(params: Any) -> HiddenState:
+        weights = by_path(params)
+        hidden = {name: jnp.zeros_like(weights[name]) for name in targets.axes(params)}
+        return HiddenState(hidden, inner.init(params))
+
+    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, HiddenState]:
+        dense = edited(_required(params), state.hidden, jnp.add)
+        grads = edited(grads, state.hidden, lambda g, hidden: g + (decay * hidden).astype(g.dtype))
+        updates, inner_state = inner.update(grads, state.inner, dense, **extra)
+        dense = optax.apply_updates(dense, updates)
+        masks = masks_of(dense, None, targets.axes(params))
+        before, after = by_path(params), by_path(dense)
+        changes = {n: jnp.where(mask, after[n], 0) - before[n] for n, mask in masks.items()}
+        hidden = {n: jnp.where(mask, 0, after[n]) for n, mask in masks.items()}
+        return edited(updates, changes, lambda _, change: change), HiddenState(hidden, inner_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _masked_step(inner: Any, grads: Any, state: MaskState, params: Any, extra: Any) -> tuple:
+    grads = edited(grads, state.masks, lambda g, mask: jnp.where(mask, g, 0))
+    updates, inner_state = inner.update(grads, state.inner, params, **extra)
+    weights = by_path(params)
+    pairs = {name: (mask, weights[name]) for name, mask in state.masks.items()}
+    updates = edited(updates, pairs, lambda update, pair: jnp.where(pair[0], update, -pair[1]))
+    return updates, MaskState(optax.safe_increment(state.count), state.masks, inner_state)
+
+
+def _shrink(share: jax.Array, last: jax.Array, w: jax.Array, mask: jax.Array) -> jax.Array:
+    scores = jnp.where(mask, jnp.abs(w).astype(jnp.float32), -1)
+    kept = two_of_four(scores)
+    limit = jnp.nanquantile(jnp.where(kept, jnp.nan, scores), share, (-2, -1), keepdims=True)
+    return mask & (kept | (~last & (scores >= limit)))
+
+
+def _inner(optimizer: Any) -> optax.GradientTransformationExtraArgs:
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise TypeError(f"optimizer must be one of Optax's, such as adamw(1e-3), not {optimizer!r}")
+    return optax.with_extra_args_support(optimizer)
+
+
+def _required(params: Any) -> Any:
+    if params is None:
+        raise ValueError("2:4 training needs the parameters: call update(grads, state, params)")
+    return params
