@@ -10,6 +10,7 @@ from viva_jax.formats.catalog import FORMATS
 from viva_jax.formats.elements import Codebook
 from viva_jax.weights.axes import Axes, resolve
 from viva_jax.weights.layout import BLOCK, TILE, Layout
+from viva_jax.weights.pytree import register_tagged
 
 FLOAT_DTYPES = ("float32", "bfloat16", "float16")
 
@@ -55,7 +56,7 @@ class Encoding:
         return math.lcm(BLOCK, self.group_size or 1)
 
 
-@jax.tree_util.register_dataclass
+@register_tagged
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class CompressedWeight:
     """A quantized or pruned weight, or a stack of them; made by `quantize` and `prune`.
