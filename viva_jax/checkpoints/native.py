@@ -1,6 +1,7 @@
 """Our own files: a tree of arrays and compressed weights in one safetensors file."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -197,8 +198,8 @@ def _array_entry(tensor: Tensor, node: Fields) -> Entry:
         words = jax.eval_shape(jax.random.key_data, key).shape
         if Spec(shape[-1:], stored) != Spec(words, np.dtype(np.uint32)) or "dtype" in node.values:
             raise tensor.error(f"is {tensor.spec}, which holds no {prng} keys")
-        wrap = jax.random.wrap_key_data
-        return Entry(shape[:-1], key.dtype, (tensor,), lambda: wrap(tensor.read(), impl=prng))
+        wrap: Any = functools.partial(jax.random.wrap_key_data, impl=prng)
+        return Entry(shape[:-1], key.dtype, (tensor,), lambda: wrap(tensor.read()))
     if name := node.choice("dtype", _BYTE_DTYPES, None):
         dtype = jnp.dtype(name)
         if Spec(shape[-1:], stored) != Spec((dtype.itemsize,), np.dtype(np.uint8)):

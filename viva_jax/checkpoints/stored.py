@@ -126,9 +126,9 @@ def to_stored(weight: CompressedWeight) -> dict[str, np.ndarray]:
     return {part: np.asarray(array) for part, array in stored.items()}
 
 
-def on_one_device(weight: CompressedWeight) -> CompressedWeight:
+def on_one_device(weight: Any) -> Any:
     """Gathers a sharded weight, since `unpack` reshapes across its shards."""
-    sharding = getattr(weight._codes, "sharding", None)
+    sharding = getattr(jax.tree.leaves(weight)[0], "sharding", None)
     if sharding is None or isinstance(sharding, jax.sharding.SingleDeviceSharding):
         return weight
     return jax.device_get(weight)
@@ -189,9 +189,9 @@ def _to_stored(weight: CompressedWeight, description: Description) -> dict[str, 
         if parts.mask is not None:
             kept, places = _gather_kept(pad_to(_bits(parts.codes), 4), pad_to(parts.mask, 4))
             stored["codes"] = lax.bitcast_convert_type(kept, parts.codes.dtype)
-            stored["places"] = _join_nibbles(places)
+            stored["places"] = join_nibbles(places)
         if description.four_bit:
-            stored["codes"] = _join_nibbles(stored["codes"])
+            stored["codes"] = join_nibbles(stored["codes"])
         if parts.scales is not None and parts.scales.dtype.itemsize == 1:
             stored["scales"] = _bits(parts.scales)
         return stored
@@ -204,7 +204,7 @@ def _from_stored(stored: dict[str, jax.Array], description: Description) -> Comp
     encoding, rows = description.encoding, description.rows
 
     def restore(matrix: dict[str, jax.Array]) -> CompressedWeight:
-        arrays = dict(matrix)
+        arrays: dict[str, Any] = dict(matrix)
         codes = _split_nibbles(matrix["codes"]) if description.four_bit else matrix["codes"]
         if encoding.sparsity:
             places = _split_nibbles(arrays.pop("places"))[: len(codes) // 2]
@@ -231,7 +231,7 @@ def _bits(values: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(values, jnp.dtype(f"uint{8 * values.dtype.itemsize}"))
 
 
-def _join_nibbles(nibbles: jax.Array) -> jax.Array:
+def join_nibbles(nibbles: jax.Array) -> jax.Array:
     nibbles = pad_to(nibbles, 2)
     return nibbles[0::2] | nibbles[1::2] << 4
 

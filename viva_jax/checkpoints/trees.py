@@ -1,6 +1,7 @@
 """A tree's structure as JSON, and back. Nothing in a file ever names a class or runs code."""
 
 import dataclasses
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -56,7 +57,8 @@ def open_node(value: Any) -> Node | None:
     keys = [key for (key,), _ in pairs]
     is_box = keys == [jax.tree_util.GetAttrKey("value")] and not isinstance(value, tuple)
     children = {_plain_key(key): child for (key,), child in pairs}
-    return Node("box" if is_box else "dict", children, structure.unflatten)
+    remake = functools.partial(jax.tree.unflatten, structure)
+    return Node("box" if is_box else "dict", children, remake)
 
 
 def label(path: TreePath) -> str:

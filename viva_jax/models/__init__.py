@@ -8,11 +8,16 @@ from viva_jax.extras import import_extra
 _MODULES = {
     "Config": "config",
     "Decoder": "decoder",
+    "allocate_bits": "budget",
+    "calibrate": "calibrating",
+    "calibration_windows": "windows",
     "compare": "evaluation",
+    "export": "saving",
     "generate": "generation",
     "load": "loading",
     "load_tokenizer": "tokenizer",
     "perplexity": "evaluation",
+    "save": "saving",
 }
 __all__ = [*_MODULES]
 

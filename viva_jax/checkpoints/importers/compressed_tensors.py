@@ -101,7 +101,7 @@ def _quantized_layer(layer: Layer, scheme: Scheme, sparse: bool) -> None:
         sparse = False  # sorting the inputs into groups breaks up the runs of four
 
     def read() -> Arrays:
-        arrays = codes.read() | {"scales": scales.read(), "zeros": read_zeros()}
+        arrays: Arrays = codes.read() | {"scales": scales.read(), "zeros": read_zeros()}
         if factor is not None:
             arrays["channel_scales"] = read_global_scale(factor, columns, divides=True)
         # A g_idx of -1 throughout is a buffer that was never filled in.

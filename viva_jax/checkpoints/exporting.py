@@ -1,0 +1,256 @@
+"""Writing weights as compressed-tensors, which transformers and vLLM read."""
+
+import dataclasses
+import functools
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, BinaryIO
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from viva_jax.checkpoints.container import Spec, write_tensors
+from viva_jax.checkpoints.importers.layers import is_table
+from viva_jax.checkpoints.native import require_values, to_host
+from viva_jax.checkpoints.stored import join_nibbles, on_one_device
+from viva_jax.formats.catalog import FORMATS
+from viva_jax.weights.parts import Parts, pad_to, unpack
+from viva_jax.weights.quantize import decompress
+from viva_jax.weights.weight import CompressedWeight, Encoding
+
+METADATA = {"format": "pt", "written_by": "viva-jax"}
+_SMALLEST_GROUP = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Scheme:
+    """What one entry of `config_groups` says about its layers."""
+
+    format: str
+    group_size: int | None
+    symmetric: bool
+    input_format: str | None
+
+    @classmethod
+    def of(cls, name: str, encoding: Encoding, rows: int, symmetric: bool) -> "Scheme":
+        """The scheme that holds a quantized weight exactly, or a `ValueError`."""
+        format, size = encoding.format, encoding.group_size
+        assert format is not None
+        if format == "nf4":
+            raise _refusal(name, "nf4", "int4, int8, fp8, nvfp4 and mxfp4 can be exported")
+        if is_table(name):
+            raise _refusal(name, "a quantized embedding for transformers", "leave it dense")
+        # Groups there must divide `in`. A smaller group repeats our scales, and changes no value.
+        common = math.gcd(rows, size or rows)
+        if format in ("nvfp4", "mxfp4"):
+            size = FORMATS[format].group_size
+            assert size is not None
+            if common % size:
+                what = f"{format} with {rows} inputs in groups of {encoding.group_size or rows}"
+                raise _refusal(name, what, f"both must be multiples of {size}")
+        elif size is not None and size > rows:
+            size = None
+        elif size is not None and rows % size:
+            if common < _SMALLEST_GROUP:
+                what = f"groups of {size} that do not divide {rows} inputs"
+                raise _refusal(name, what, "choose a group size that does")
+            size = common
+        return cls(format, size, symmetric, encoding.input_format)
+
+    @property
+    def packing(self) -> str:
+        if self.format in ("nvfp4", "mxfp4"):
+            return f"{self.format}-pack-quantized"
+        if self.format == "fp8":
+            return "float-quantized" if self.input_format else "naive-quantized"
+        return "int-quantized" if self.format == "int8" and self.input_format else "pack-quantized"
+
+    def to_json(self, targets: list[str]) -> dict[str, Any]:
+        strategy = "group" if self.group_size else "channel"
+        weights = _arguments(self.format, "tensor_group" if self.format == "nvfp4" else strategy)
+        weights |= {"group_size": self.group_size, "symmetric": self.symmetric}
+        if self.format in ("nvfp4", "mxfp4"):
+            scale_dtype = "float8_e4m3fn" if self.format == "nvfp4" else "uint8"
+            weights["scale_dtype"] = f"torch.{scale_dtype}"
+        inputs = self.input_format and _arguments(self.input_format, "token") | {"dynamic": True}
+        return {
+            "targets": targets,
+            "format": self.packing,
+            "weights": weights,
+            "input_activations": inputs,
+            "output_activations": None,
+        }
+
+
+class ExportWriter:
+    """Checks that the format can hold every weight, and then writes them one at a time.
+
+    Args:
+        weights: By name, as `import_weights` gives them.
+    """
+
+    def __init__(self, weights: Mapping[str, Any]) -> None:
+        self._weights = weights
+        self._schemes: dict[str, Scheme] = {}
+        self._specs: dict[str, Spec] = {}
+        for name, weight in weights.items():
+            require_values(weight, name)
+            if is_quantized(weight):
+                self._schemes[name] = _checked_scheme(name, weight)
+            shapes = jax.eval_shape(functools.partial(self._convert, name), on_one_device(weight))
+            self._specs |= {key: Spec(a.shape, a.dtype) for key, a in shapes.items()}
+            self._specs |= {key: Spec(a.shape, a.dtype) for key, a in self._shape(name).items()}
+        if any(getattr(weight, "sparsity", None) for weight in weights.values()):
+            warnings.warn(
+                "compressed-tensors no longer has a 2:4 layout, so pruned weights are written "
+                "with their zeros in place: the values are the same, but no smaller or faster",
+                stacklevel=3,
+            )
+
+    def config(self) -> dict[str, Any]:
+        """What `config.json` must say."""
+        config = {"quantization_config": self._quantization_config()} if self._schemes else {}
+        # transformers decompresses 4-bit floats to bfloat16, and fails in a model of another dtype.
+        if any(scheme.format in ("nvfp4", "mxfp4") for scheme in self._schemes.values()):
+            return config | {"dtype": "bfloat16", "torch_dtype": "bfloat16"}
+        return config
+
+    def _quantization_config(self) -> dict[str, Any]:
+        modules: dict[Scheme, list[str]] = {}
+        for name, scheme in self._schemes.items():
+            modules.setdefault(scheme, []).append(name.removesuffix(".weight"))
+        dense = [n for n, w in self._weights.items() if n not in self._schemes and _is_linear(n, w)]
+        ignored = [name.removesuffix(".weight") for name in dense]
+        if "lm_head.weight" not in self._weights:  # a tied head is a Linear too
+            ignored.append("lm_head")
+        if len(modules) == 1:
+            modules = {scheme: ["Linear"] for scheme in modules}
+        packings = {scheme.packing for scheme in modules}
+        return {
+            "quant_method": "compressed-tensors",
+            "format": packings.pop() if len(packings) == 1 else "mixed-precision",
+            "quantization_status": "compressed",
+            "config_groups": {
+                f"group_{index}": scheme.to_json(targets)
+                for index, (scheme, targets) in enumerate(modules.items())
+            },
+            "ignore": ignored,
+            "kv_cache_scheme": None,
+        }
+
+    def __call__(self, stream: BinaryIO) -> None:
+        write_tensors(stream, self._specs, self._arrays(), METADATA)
+
+    def _arrays(self) -> Iterator[tuple[str, np.ndarray]]:
+        for name, weight in self._weights.items():
+            tensors = self._convert(name, on_one_device(weight)) | self._shape(name)
+            yield from ((key, to_host(array)) for key, array in tensors.items())
+
+    def _convert(self, name: str, weight: Any) -> dict[str, Any]:
+        if name in self._schemes:
+            tensors = _tensors(weight, self._schemes[name])
+            return {name.removesuffix("weight") + key: array for key, array in tensors.items()}
+        dense = decompress(weight) if isinstance(weight, CompressedWeight) else weight
+        return {name: dense.T if _is_linear(name, weight) else dense}
+
+    def _shape(self, name: str) -> dict[str, np.ndarray]:
+        """The one int64 tensor, which JAX would narrow."""
+        if name not in self._schemes or self._schemes[name].packing != "pack-quantized":
+            return {}
+        return {f"{name}_shape": np.array(self._weights[name]._matrix_shape[::-1], np.int64)}
+
+
+def is_quantized(weight: Any) -> bool:
+    return isinstance(weight, CompressedWeight) and weight.format is not None
+
+
+def _is_linear(name: str, weight: Any) -> bool:
+    return name.endswith(".weight") and weight.ndim == 2 and not is_table(name)
+
+
+def _arguments(format: str, strategy: str) -> dict[str, Any]:
+    kind = "int" if format.startswith("int") else "float"
+    facts = {"num_bits": FORMATS[format].bits, "type": kind, "strategy": strategy}
+    return facts | {"symmetric": True, "dynamic": False}
+
+
+def _refusal(name: str, what: str, advice: str) -> ValueError:
+    return ValueError(
+        f"cannot export {name}: compressed-tensors cannot hold {what}; {advice}. "
+        "viva_jax.models.save keeps any model"
+    )
+
+
+def _checked_scheme(name: str, weight: CompressedWeight) -> Scheme:
+    if weight.ndim != 2 or (weight._axes.order and not is_table(name)):
+        raise _refusal(name, f"{weight}", "it needs one matrix, with groups along its inputs")
+    scheme = Scheme.of(name, weight._encoding, weight._matrix_shape[0], weight.symmetric)
+    parts = jax.device_get(_without_codes(on_one_device(weight)))
+    rows = np.arange(weight._matrix_shape[0])
+    if parts.permutation is not None and (parts.permutation != rows).any():
+        raise _refusal(name, "act-order's permutation", "quantize the original with method='gptq'")
+    if parts.input_scales is not None and (parts.input_scales != 1).any():
+        raise _refusal(name, "a scale for each input", "calibrate with method='gptq'")
+    if parts.zeros is not None and parts.zeros.max() > 15:
+        raise _refusal(name, "a zero point of 16", "they run from 0 to 15 there")
+    factors = parts.channel_scales
+    if factors is not None and (scheme.format != "nvfp4" or factors.min() != factors.max()):
+        raise _refusal(name, "a second scale for each output", "quantize it on its own")
+    if not all(np.isfinite(np.float32(a)).all() for a in (parts.scales, factors) if a is not None):
+        raise ValueError(f"cannot export {name}: it holds a NaN or an infinity")
+    return scheme
+
+
+@jax.jit
+def _without_codes(weight: CompressedWeight) -> Parts:
+    return dataclasses.replace(unpack(weight), codes=jnp.zeros(()), mask=None)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _tensors(weight: CompressedWeight, scheme: Scheme) -> dict[str, jax.Array]:
+    """A layer's tensors by suffix, worked on as `[in, out]` and transposed at the end."""
+    parts = unpack(weight)
+    assert parts.scales is not None
+    codes, rows = parts.codes, len(parts.codes)
+    group_of = np.arange(rows) // (weight.group_size or rows)
+    starts = group_of[:: scheme.group_size or rows]
+    scales = parts.scales
+    if parts.mask is not None:
+        own_zero = 8 if scheme.format == "int4" else 0
+        zero = jnp.uint8(own_zero) if parts.zeros is None else parts.zeros[group_of]
+        codes = jnp.where(parts.mask, codes, zero)
+    tensors = {}
+    if scheme.format == "nvfp4":
+        factor = jnp.ones(()) if parts.channel_scales is None else parts.channel_scales[0, 0]
+        # Kernels elsewhere read these scales as unsigned, so a sign moves into the codes.
+        bits = lax.bitcast_convert_type(scales, jnp.uint8)
+        codes ^= (bits >> 7 << 3)[group_of]
+        bits = jnp.where(factor == 0, jnp.uint8(0), bits & 0x7F)
+        scales = lax.bitcast_convert_type(bits, scales.dtype)
+        divisor = 1 / jnp.where(factor == 0, 1, factor)
+        tensors["weight_global_scale"] = divisor.astype(jnp.float32)[None]
+    elif scheme.format == "mxfp4":
+        scales = lax.bitcast_convert_type(scales, jnp.uint8)
+    elif scales.dtype.itemsize == 1:
+        scales = scales.astype(jnp.float32)
+    tensors["weight_scale"] = scales[starts].T
+    if scheme.packing == "pack-quantized":
+        offset = join_nibbles(codes) if scheme.format == "int4" else codes ^ 0x80
+        tensors["weight_packed"] = _words(offset).T
+        if parts.zeros is not None:
+            tensors["weight_zero_point"] = _words(join_nibbles(parts.zeros[starts].T))
+    elif scheme.format in ("nvfp4", "mxfp4"):
+        tensors["weight_packed"] = join_nibbles(codes).T
+    else:
+        dtype = jnp.float8_e4m3fn if scheme.format == "fp8" else jnp.int8
+        tensors["weight"] = lax.bitcast_convert_type(codes.T, dtype)
+    return tensors
+
+
+def _words(packed: jax.Array) -> jax.Array:
+    """Joins each four rows of bytes into a row of int32."""
+    lanes = pad_to(packed, 4).reshape(-1, 4, packed.shape[1]).swapaxes(1, 2)
+    return lax.bitcast_convert_type(lanes, jnp.int32)
