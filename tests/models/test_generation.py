@@ -7,7 +7,7 @@ import pytest
 
 import viva_jax as vj
 from tests.models.tiny import reference_logits, write_model
-from viva_jax.models import Decoder, generate, generation
+from viva_jax.models import Decoder, decoding, generate, sampling
 from viva_jax.models.tokenizer import TextStream
 
 PROMPTS = [[5, 9, 200, 31, 7], [77]]
@@ -47,8 +47,8 @@ def test_padding_on_either_side_changes_nothing(model):
 
 
 def test_a_long_prompt_runs_in_pieces_and_steps_may_overshoot_the_cache(model, monkeypatch):
-    monkeypatch.setattr(generation, "PROMPT_LENGTHS", (64,))
-    monkeypatch.setattr(generation, "on_gpu", lambda: True)
+    monkeypatch.setattr(decoding, "PROMPT_LENGTHS", (64,))
+    monkeypatch.setattr(decoding, "on_cpu", lambda: False)
     prompts = [np.random.default_rng(0).integers(0, 256, 150).tolist(), [3]]
     for prompt, new in zip(prompts, generate(model, prompts, max_new_tokens=64), strict=True):
         assert len(new) == 64  # 192 + 64 slots fill the cache, and 8 does not divide 63
@@ -97,7 +97,7 @@ def test_other_lengths_and_temperatures_compile_nothing(model, caplog):
 )
 def test_tokens_are_drawn_as_often_as_they_should_be(temperature, top_p, weights):
     logits = np.tile(np.log(np.float32([0.15, 0.5, 0.05, 0.3])), (20000, 1))
-    tokens, _ = generation.pick(logits, generation.make_sampler(temperature, top_p, 0))
+    tokens, _ = sampling.pick(logits, sampling.make_sampler(temperature, top_p, 0))
     shares = np.bincount(tokens, minlength=4) / len(tokens)
     np.testing.assert_allclose(shares, np.divide(weights, sum(weights)), atol=0.015)
     np.testing.assert_array_equal(shares == 0, np.equal(weights, 0))

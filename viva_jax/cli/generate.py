@@ -42,7 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     generate = vj.models.generate  # first, since it names a missing extra
-    from viva_jax.models.generation import make_sampler, require_room
+    from viva_jax.models.generation import require_room
+    from viva_jax.models.sampling import make_sampler
     from viva_jax.models.source import read_config
     from viva_jax.models.tokenizer import TextStream
 

@@ -18,6 +18,7 @@ from viva_jax.models.rules import tensor_recipes
 from viva_jax.nn import products
 from viva_jax.nn.layers import Embed, Linear
 from viva_jax.nn.variables import Compressed
+from viva_jax.weights.quantize import decompress
 from viva_jax.weights.recipe import Recipe
 from viva_jax.weights.rules import RecipeSpec
 from viva_jax.weights.weight import CompressedWeight
@@ -46,7 +47,7 @@ class Decoder(nnx.Module):
         shapes = getattr(tensors, "shapes", None) or {n: t.shape for n, t in tensors.items()}
         require_tensors(config, shapes, "the model")
         table = tensors[f"{EMBEDDING}.weight"]
-        default = jnp.float32 if jax.default_backend() == "cpu" else table.dtype
+        default = jnp.float32 if on_cpu() else table.dtype
         self.config = config
         self.dtype = float_dtype(default if dtype is None else dtype)
         self.source: tuple[str | Path, str | None] | None = None
@@ -76,9 +77,20 @@ class Decoder(nnx.Module):
     def embed(self, ids: ArrayLike) -> jax.Array:
         return self.model.embed_tokens(jnp.asarray(ids)).astype(self.dtype)
 
-    def output(self) -> "Output":
-        """The final norm and the head, as a module of their own."""
+    def output(self, *, reused: bool = False) -> "Output":
+        """The final norm and the head, as a module of their own.
+
+        On a CPU, each product decodes its weight into fresh memory, which for a head takes several
+        times as long as the product. If the module is to be `reused`, that is done once.
+        """
         head = self.model.embed_tokens if self.lm_head is None else self.lm_head
+        if reused and on_cpu():
+            kernel = (
+                head.kernel[...] if isinstance(head, Linear) else head_from(head.embedding[...])
+            )
+            special = isinstance(kernel, products.Wrapped) or getattr(kernel, "input_format", None)
+            if not special and (head.compute_dtype is None or head.compute_dtype == self.dtype):
+                head = _head_of(decompress(kernel, self.dtype), dtype=self.dtype)
         return Output(self.model.norm, head)
 
     def named_weights(self) -> Iterator[tuple[str, Any]]:
@@ -154,6 +166,10 @@ class Output(nnx.Module):
             out_dtype=jnp.float32,
             backend=self.head.backend,
         )
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
 
 
 def head_from(table: Any) -> Any:

@@ -12,9 +12,10 @@ from jax.typing import ArrayLike
 
 from viva_jax.models.checks import require_context, require_count, token_array
 from viva_jax.models.decoder import Decoder, Output
-from viva_jax.models.generation import make_sampler, token_blocks
+from viva_jax.models.decoding import token_blocks
 from viva_jax.models.layers import Block
 from viva_jax.models.progress import Progress, quiet
+from viva_jax.models.sampling import make_sampler
 from viva_jax.models.tokenizer import Tokenizer
 from viva_jax.nn.layers import Linear
 from viva_jax.nn.products import choose_compute_dtype
@@ -147,7 +148,7 @@ class Baseline:
 
     def __init__(self, model: Decoder, windows: np.ndarray, progress: Progress | None = None):
         require_context(model.config, windows.shape[1])
-        self._windows, self._output = windows, model.output()
+        self._windows, self._output = windows, model.output(reused=True)
         self._hidden, loss = [], 0.0
         for hidden, targets in _final_states(model, windows, progress or quiet):
             self._hidden.append(hidden)
@@ -155,7 +156,7 @@ class Baseline:
         self.perplexity = _exp(loss / windows[:, 1:].size)
 
     def compare(self, model: Decoder, progress: Progress | None = None) -> Quality:
-        output, totals = model.output(), np.zeros(3)
+        output, totals = model.output(reused=True), np.zeros(3)
         states = _final_states(model, self._windows, progress or quiet)
         for (hidden, targets), original in zip(states, self._hidden, strict=True):
             totals += np.asarray(_sums(output, hidden, targets, (self._output, original)))

@@ -1,51 +1,18 @@
-"""Continuing prompts, with a KV cache and a jitted sampling loop."""
+"""Continuing prompts, given as texts or as token ids."""
 
-import dataclasses
-import functools
-import math
-import numbers
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from viva_jax.models.attention import Cache, Cursor, cached_attention, cursor_at
 from viva_jax.models.checks import require_count, token_array
 from viva_jax.models.config import Config
 from viva_jax.models.decoder import Decoder
-from viva_jax.models.layers import Block
+from viva_jax.models.decoding import token_blocks
+from viva_jax.models.sampling import make_sampler
 from viva_jax.models.tokenizer import TextStream, Tokenizer
-from viva_jax.nn.products import on_gpu
-
-# Prompts are padded on the left to one of these lengths, or run in pieces of the last.
-PROMPT_LENGTHS = (64, 128, 256, 512)
-CACHE_MULTIPLE = 256
-# A GPU loop whose length depends on data waits for the host at every turn. So a call takes a
-# fixed number of steps, and the host looks for stop tokens while the next call runs.
-GPU_STEPS = 8
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Sampler:
-    """How to pick a token. An option is None where it does nothing, so that its work is skipped."""
-
-    key: jax.Array
-    temperature: jax.Array | None
-    top_p: jax.Array | None
-
-
-class State(NamedTuple):
-    """What decoding carries from step to step. `tokens` are not in the caches yet."""
-
-    caches: list[Cache]
-    tokens: jax.Array
-    slot: jax.Array
-    starts: jax.Array
-    sampler: Sampler
 
 
 def generate(
@@ -119,125 +86,6 @@ def require_room(config: Config, prompt_length: int, max_new_tokens: int) -> Non
             f"a prompt of {prompt_length} tokens and {max_new_tokens} new ones exceed the model's "
             f"context of {config.max_position_embeddings}; shorten it, or ask for fewer"
         )
-
-
-def make_sampler(temperature: float, top_p: float, seed: int) -> Sampler:
-    """Checks the options of `generate` that pick tokens."""
-    if not isinstance(temperature, numbers.Real) or not 0 <= temperature < math.inf:
-        raise ValueError(f"temperature must be a number from 0 up, not {temperature!r}")
-    if not isinstance(top_p, numbers.Real) or not 0 < top_p <= 1:
-        raise ValueError(f"top_p must be above 0 and at most 1, not {top_p!r}")
-    require_count("seed", seed, least=0)
-    greedy = temperature < np.finfo(np.float32).tiny
-    return Sampler(
-        jax.random.key(seed % 2**32),
-        None if greedy else jnp.float32(temperature),
-        None if greedy or top_p == 1 else jnp.float32(top_p),
-    )
-
-
-@jax.jit
-def pick(logits: jax.Array, sampler: Sampler) -> tuple[jax.Array, Sampler]:
-    """A token for each row of float32 logits; -1 where they are not finite."""
-    best = logits.max(-1, keepdims=True)
-    if sampler.temperature is None:
-        tokens = logits.argmax(-1)
-    else:
-        key, rest = jax.random.split(sampler.key)
-        sampler = dataclasses.replace(sampler, key=rest)
-        logits = (logits - best) / sampler.temperature
-        if sampler.top_p is not None:
-            ranked = -jnp.sort(-logits, stable=False)
-            mass = jax.nn.softmax(ranked)
-            last = (jnp.cumsum(mass, -1)[:, :-1] < sampler.top_p).sum(-1, keepdims=True)
-            logits = jnp.where(logits >= jnp.take_along_axis(ranked, last, -1), logits, -jnp.inf)
-        tokens = jax.random.categorical(key, logits)
-    return jnp.where(jnp.isfinite(best[:, 0]), tokens, -1).astype(jnp.int32), sampler
-
-
-def token_blocks(
-    model: Decoder, rows: list[list[int]], count: int, sampler: Sampler
-) -> Iterator[np.ndarray]:
-    """Yields the next `count` tokens of each row, a few columns `[batch, steps]` at a time."""
-    if not rows or not count:
-        return
-    state = prefill(model, rows, count, sampler)
-    # Flattening a module is slow Python, so it is done once and not for every call.
-    leaves, structure = jax.tree.flatten(model)
-    steps = GPU_STEPS if on_gpu() else 1
-    block: Any = np.asarray(state.tokens)[:, None]
-    while count > 0:
-        ready = block
-        if count > ready.shape[1]:
-            state, block = decode(structure, leaves, state, steps)
-        ready = np.asarray(ready)[:, :count]
-        if (ready < 0).any():
-            raise ValueError(
-                f"the model's logits are not finite in {model.dtype}; "
-                "check its weights, or load it in bfloat16 or float32"
-            )
-        count -= ready.shape[1]
-        yield ready
-
-
-def prefill(model: Decoder, rows: list[list[int]], count: int, sampler: Sampler) -> State:
-    """Runs the prompts into new caches with room for `count` more tokens, and picks the first."""
-    longest = max(map(len, rows))
-    piece = next((size for size in PROMPT_LENGTHS if size >= longest), PROMPT_LENGTHS[-1])
-    length = longest + -longest % piece
-    # Steps past `count` may overwrite the last slot, but nobody reads their tokens.
-    capacity = length + count + -(length + count) % CACHE_MULTIPLE
-    ids = np.array([row[:1] * (length - len(row)) + row for row in rows], np.int32)
-    starts = jnp.array([length - len(row) for row in rows], jnp.int32)
-    caches = [Cache.empty(model.config, len(rows), capacity, model.dtype) for _ in model.blocks]
-    # Each block is a call of its own, so that one compiled program serves them all.
-    for slot in range(0, length, piece):
-        x, caches = _extend(model, ids[:, slot : slot + piece], caches, jnp.int32(slot), starts)
-    tokens, sampler = pick(_last_logits(model.output(), x), sampler)
-    return State(caches, tokens, jnp.int32(length), starts, sampler)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 3), donate_argnums=2)
-def decode(structure: Any, leaves: list[Any], state: State, steps: int) -> tuple[State, jax.Array]:
-    """Takes `steps` steps with a flattened model, and returns their tokens `[batch, steps]`."""
-    model = jax.tree.unflatten(structure, leaves)
-
-    def step(state: State, _: None) -> tuple[State, jax.Array]:
-        x, caches = _extend(model, state.tokens[:, None], state.caches, state.slot, state.starts)
-        tokens, sampler = pick(_last_logits(model.output(), x), state.sampler)
-        return State(caches, tokens, state.slot + 1, state.starts, sampler), tokens
-
-    state, tokens = step(state, None) if steps == 1 else jax.lax.scan(step, state, length=steps)
-    return state, tokens.reshape(steps, -1).T
-
-
-def _extend(
-    model: Decoder, ids: ArrayLike, caches: list[Cache], slot: jax.Array, starts: jax.Array
-) -> tuple[jax.Array, list[Cache]]:
-    x = model.embed(ids)
-    cursor = cursor_at(model.config, slot, starts, x.shape[1], caches[0].keys.shape[2])
-    updated = []
-    for block, cache in zip(model.blocks, caches, strict=True):
-        x, cache = _cached_block(block, x, cache, cursor)
-        updated.append(cache)
-    return x, updated
-
-
-@functools.partial(jax.jit, donate_argnums=2)
-def _cached_block(
-    block: Block, x: jax.Array, cache: Cache, cursor: Cursor
-) -> tuple[jax.Array, Cache]:
-    def attention(qkv: jax.Array) -> jax.Array:
-        nonlocal cache
-        mixed, cache = cached_attention(block.config, qkv, cache, cursor)
-        return mixed
-
-    return block(x, attention), cache
-
-
-@jax.jit
-def _last_logits(output: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-    return output(x[:, -1])
 
 
 def _is_one_sequence(prompts: Any) -> bool:

@@ -1,0 +1,156 @@
+"""The loop that makes tokens: a prefill into KV caches, then jitted steps."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from viva_jax.models.attention import Cache, Cursor, cached_attention, cursor_at
+from viva_jax.models.config import Config
+from viva_jax.models.decoder import Decoder, on_cpu
+from viva_jax.models.sampling import Sampler, pick
+
+# Prompts are padded on the left to one of these lengths, or run in pieces of the last.
+PROMPT_LENGTHS = (64, 128, 256, 512)
+CACHE_MULTIPLE = 256
+# A device loop whose length depends on data waits for the host at every turn. So a call takes a
+# fixed number of steps, and the host looks for stop tokens while the next call runs.
+STEPS_A_CALL = 8
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Flat:
+    """A module flattened once, since `jit` would do that in slow Python at every call."""
+
+    leaves: list[Any]
+    structure: Any = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, module: Any) -> "Flat":
+        return cls(*jax.tree.flatten(module))
+
+    def __call__(self, *args: Any) -> jax.Array:
+        return jax.tree.unflatten(self.structure, self.leaves)(*args)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Network:
+    """A decoder's parts. Each is called through `jit`, so that blocks share one trace."""
+
+    embed: Flat
+    blocks: list[Flat]
+    output: Flat
+    config: Config = dataclasses.field(metadata={"static": True})
+    dtype: np.dtype = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, model: Decoder) -> "Network":
+        embed, output = Flat.of(model.model.embed_tokens), Flat.of(model.output(reused=True))
+        return cls(embed, list(map(Flat.of, model.blocks)), output, model.config, model.dtype)
+
+
+class State(NamedTuple):
+    """What goes from step to step. `tokens` are due at `slot`; row `i` begins at `starts[i]`."""
+
+    caches: list[Cache]
+    tokens: jax.Array
+    slot: jax.Array
+    starts: jax.Array
+    sampler: Sampler
+
+
+def token_blocks(
+    model: Decoder, rows: list[list[int]], count: int, sampler: Sampler
+) -> Iterator[np.ndarray]:
+    """Yields the next `count` tokens of each row, a few columns `[batch, steps]` at a time."""
+    if not rows or not count:
+        return
+    network = Network.of(model)
+    state = prefill(network, rows, count, sampler)
+    tokens = np.asarray(state.tokens)[:, None]
+    # A CPU gains nothing from one large program, and would fault in its buffers at every call.
+    advance = step if on_cpu() else steps
+    while count > 0:
+        ready = tokens
+        if count > ready.shape[1]:
+            state, tokens = advance(network, state)
+        ready = np.asarray(ready)[:, :count]
+        if (ready < 0).any():
+            raise ValueError(
+                f"the model's logits are not finite in {model.dtype}; "
+                "check its weights, or load it in bfloat16 or float32"
+            )
+        count -= ready.shape[1]
+        yield ready
+
+
+def prefill(network: Network, rows: list[list[int]], count: int, sampler: Sampler) -> State:
+    """Runs the prompts into new caches with room for `count` more tokens, and picks the first."""
+    longest = max(map(len, rows))
+    piece = next((size for size in PROMPT_LENGTHS if size >= longest), PROMPT_LENGTHS[-1])
+    length = longest + -longest % piece
+    # Steps past `count` may overwrite the last slot, but nobody reads their tokens.
+    capacity = length + count + -(length + count) % CACHE_MULTIPLE
+    ids = np.array([row[:1] * (length - len(row)) + row for row in rows], np.int32)
+    starts = jnp.asarray(np.array([length - len(row) for row in rows], np.int32))
+    shape = len(rows), capacity
+    caches = [Cache.empty(network.config, *shape, network.dtype) for _ in network.blocks]
+    for slot in range(0, length, piece):
+        x, caches = _extend(network, ids[:, slot : slot + piece], caches, jnp.int32(slot), starts)
+    tokens, sampler = _next_tokens(network.output, x, sampler)
+    return State(caches, tokens, jnp.int32(length), starts, sampler)
+
+
+def step(network: Network, state: State) -> tuple[State, Any]:
+    """Takes one step, and returns its tokens `[batch, 1]`."""
+    x, caches = _extend(network, state.tokens[:, None], state.caches, state.slot, state.starts)
+    tokens, sampler = _next_tokens(network.output, x, state.sampler)
+    return State(caches, tokens, state.slot + 1, state.starts, sampler), tokens[:, None]
+
+
+@functools.partial(jax.jit, donate_argnums=1)
+def steps(network: Network, state: State) -> tuple[State, Any]:
+    """Takes several steps in one program. Blocks are unrolled, so that no weight is sliced."""
+    state, tokens = jax.lax.scan(lambda state, _: step(network, state), state, length=STEPS_A_CALL)
+    return state, tokens[..., 0].T
+
+
+def _extend(
+    network: Network, ids: ArrayLike, caches: list[Cache], slot: jax.Array, starts: jax.Array
+) -> tuple[jax.Array, list[Cache]]:
+    x = _embed(network.embed, ids, network.dtype)
+    cursor = cursor_at(network.config, slot, starts, x.shape[1], caches[0].keys.shape[2])
+    updated = []
+    for block, cache in zip(network.blocks, caches, strict=True):
+        x, cache = _cached_block(network.config, block, x, cache, cursor)
+        updated.append(cache)
+    return x, updated
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _embed(embed: Flat, ids: jax.Array, dtype: np.dtype) -> jax.Array:
+    return embed(ids).astype(dtype)
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=3)
+def _cached_block(
+    config: Config, block: Flat, x: jax.Array, cache: Cache, cursor: Cursor
+) -> tuple[jax.Array, Cache]:
+    def attention(qkv: jax.Array) -> jax.Array:
+        nonlocal cache
+        mixed, cache = cached_attention(config, qkv, cache, cursor)
+        return mixed
+
+    return block(x, attention), cache
+
+
+@jax.jit
+def _next_tokens(output: Flat, x: jax.Array, sampler: Sampler) -> tuple[jax.Array, Sampler]:
+    return pick(output(x[:, -1]), sampler)
