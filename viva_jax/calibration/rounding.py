@@ -1,0 +1,76 @@
+"""From float32 values to the `Parts` of a recipe: a grid for them, and their codes."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from viva_jax.formats.catalog import FORMATS
+from viva_jax.formats.grid import Grid, encode, fit_grid, tensor_scale
+from viva_jax.formats.search import search_grid
+from viva_jax.weights.parts import Parts, split_groups
+from viva_jax.weights.prune import two_of_four
+from viva_jax.weights.recipe import Recipe, encoding_of
+
+
+def choose_grid(
+    values: jax.Array, recipe: Recipe, dtype: DTypeLike, *, energy: jax.Array, search: bool
+) -> Grid | None:
+    """Returns a grid `[groups, 1, out]` for `values [in, out]`, or None without a format.
+
+    A search weighs each error by its input's `energy [in]`.
+    """
+    encoding = encoding_of(recipe, dtype)
+    if encoding.format is None:
+        return None
+    format, groups = FORMATS[encoding.format], split_groups(values, encoding.group_size)
+    factor = tensor_scale(format, values)
+    if not search:
+        return fit_grid(
+            format, groups, dtype=dtype, symmetric=recipe.symmetric, channel_scales=factor
+        )
+    return search_grid(
+        format,
+        groups,
+        dtype=dtype,
+        symmetric=recipe.symmetric,
+        channel_scales=factor,
+        importance=split_groups(energy[:, None], encoding.group_size),
+    )
+
+
+def to_parts(
+    values: jax.Array, mask: jax.Array | None, grid: Grid | None, recipe: Recipe, dtype: DTypeLike
+) -> Parts:
+    """Rounds `values [in, out]` to the grid; `mask` counts only if the recipe prunes."""
+    encoding, (rows, columns) = encoding_of(recipe, dtype), values.shape
+    mask = mask if recipe.sparsity else None
+    if grid is None or encoding.format is None:
+        return Parts(codes=values.astype(encoding.dtype), mask=mask, encoding=encoding)
+    codes = encode(FORMATS[encoding.format], split_groups(values, encoding.group_size), grid)
+    factor = grid.channel_scales
+    return Parts(
+        codes=codes.reshape(-1, columns)[:rows],
+        mask=mask,
+        scales=grid.scales[:, 0],
+        zeros=None if grid.zeros is None else grid.zeros[:, 0],
+        channel_scales=None if factor is None else jnp.broadcast_to(factor, (1, columns)),
+        encoding=encoding,
+    )
+
+
+def round_plainly(
+    matrix: jax.Array, recipe: Recipe, dtype: DTypeLike, *, energy: jax.Array, search: bool
+) -> Parts:
+    """Prunes and rounds each weight on its own, with no change to the others.
+
+    Pruning keeps the weights that add most to the outputs, `abs(w) * sqrt(energy)`, which is Wanda
+    (Sun et al., 2023). With equal energies this is `vj.prune` and `vj.quantize`.
+    """
+    # The floor ranks the weights of inputs that were always zero by their magnitude.
+    energy = jnp.maximum(energy / jnp.where(energy.max() > 0, energy.max(), 1), 1e-20)
+    mask = None
+    if recipe.sparsity:
+        mask = two_of_four(jnp.abs(matrix) * jnp.sqrt(energy)[:, None])
+        matrix = jnp.where(mask, matrix, 0)
+    grid = choose_grid(matrix, recipe, dtype, energy=energy, search=search)
+    return to_parts(matrix, mask, grid, recipe, dtype)

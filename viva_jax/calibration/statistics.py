@@ -1,0 +1,102 @@
+"""What calibration needs to know about a layer's inputs."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from viva_jax.calibration.products import rough_outer
+from viva_jax.weights.checks import as_float_array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Statistics:
+    """Sums over the rows `x [tokens, in]` that a weight met. Add them with `+`.
+
+    For a stack of weights, each field has the stack's axes in front.
+
+    Attributes:
+        gram: float32 `[in, in]`, `x.T @ x`.
+        peak: float32 `[in]`, the largest magnitude of each input.
+        count: The number of rows, as float32.
+    """
+
+    gram: jax.Array
+    peak: jax.Array
+    count: jax.Array
+
+    @property
+    def energy(self) -> jax.Array:
+        """The sum of squares of each input."""
+        return jnp.diagonal(self.gram, axis1=-2, axis2=-1)
+
+    def __add__(self, other: "Statistics") -> "Statistics":
+        if not isinstance(other, Statistics):
+            return NotImplemented
+        if self.peak.shape != other.peak.shape:
+            raise ValueError(
+                f"statistics of inputs {self.peak.shape} and {other.peak.shape} cannot be added"
+            )
+        return Statistics(
+            self.gram + other.gram, jnp.maximum(self.peak, other.peak), self.count + other.count
+        )
+
+    def __radd__(self, other: Any) -> "Statistics":
+        return self if isinstance(other, int) and other == 0 else NotImplemented  # for sum()
+
+    def __repr__(self) -> str:
+        try:
+            return f"Statistics(inputs={list(self.peak.shape)}, rows={int(self.count.sum()):,})"
+        except (AttributeError, TypeError):  # the leaves are tracers or placeholders
+            return "Statistics(...)"
+
+
+def gather(x: ArrayLike, *, where: ArrayLike | None = None) -> Statistics:
+    """Returns the statistics of inputs `x [..., in]`.
+
+    Args:
+        x: float32, bfloat16 or float16; every axis but the last counts rows.
+        where: bool `[...]`; rows marked False, such as padding, are left out whatever they hold.
+    """
+    array = as_float_array(x, "x")
+    if array.ndim == 0 or array.shape[-1] == 0:
+        raise ValueError(f"x must have the shape [..., in], not {array.shape}")
+    if where is not None:
+        where = jnp.asarray(where, bool)
+        if where.shape != array.shape[:-1]:
+            raise ValueError(f"where must have the shape {array.shape[:-1]}, not {where.shape}")
+    return _gather(array, where)
+
+
+@jax.jit
+def _gather(x: jax.Array, where: jax.Array | None) -> Statistics:
+    rows = x.reshape(-1, x.shape[-1])
+    count = jnp.float32(len(rows))
+    if where is not None:
+        rows, count = jnp.where(where.reshape(-1, 1), rows, 0), where.sum(dtype=jnp.float32)
+    if rows.dtype == jnp.bfloat16 and len(rows):
+        gram = rough_outer(rows, rows)
+    else:
+        rows = rows.astype(jnp.float32)
+        gram = jnp.dot(rows.T, rows, precision=lax.Precision.HIGHEST)
+    return Statistics(gram, jnp.abs(rows).max(0, initial=0).astype(jnp.float32), count)
+
+
+def output_error(matrix: jax.Array, values: jax.Array, gram: jax.Array) -> jax.Array:
+    """The norm of `x @ (values - matrix)` over that of `x @ matrix`; 0 if that is 0."""
+
+    def energy(w: jax.Array) -> jax.Array:
+        return jnp.maximum(jnp.sum(w * jnp.dot(gram, w, precision=lax.Precision.HIGHEST)), 0)
+
+    signal = energy(matrix)
+    return jnp.where(signal == 0, 0, jnp.sqrt(energy(values - matrix) / signal))
+
+
+def typical(energy: jax.Array) -> jax.Array:
+    """The median of the positive values, or 1. A few huge inputs would set a mean."""
+    live = jnp.sum(energy > 0)
+    return jnp.where(live > 0, jnp.sort(energy)[len(energy) - 1 - live // 2], 1)

@@ -1,0 +1,201 @@
+"""Spending an average number of bits where a decoder is most sensitive."""
+
+import dataclasses
+import functools
+import math
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from viva_jax.calibration.knapsack import choose
+from viva_jax.calibration.methods import dense_weight, plain
+from viva_jax.calibration.products import rough_dot
+from viva_jax.formats.catalog import FORMATS
+from viva_jax.models.block import rms_norm
+from viva_jax.models.config import STAGES, Config, block_prefix
+from viva_jax.models.decoder import Decoder
+from viva_jax.models.distilling import head_of
+from viva_jax.models.pipeline import (
+    HEAD_WEIGHT,
+    NORM,
+    TABLE,
+    block_config,
+    embed,
+    on_device,
+    with_head,
+    within,
+)
+from viva_jax.models.progress import Progress, quiet
+from viva_jax.models.rules import tensor_recipes
+from viva_jax.models.stages import Weights, dense, rough_block, run_windows
+from viva_jax.models.windows import as_windows, calibration_windows
+from viva_jax.weights.compress import apply_recipe
+from viva_jax.weights.quantize import decompress
+from viva_jax.weights.recipe import Recipe
+from viva_jax.weights.rules import RecipeSpec
+
+# Sensitivity is a sum over a whole layer, so a few windows pin it down.
+WINDOWS = 8
+# What every layer may choose from, beside its own recipe.
+CHOICES = (
+    Recipe("int4", 128, sparsity="2:4"),
+    Recipe("int4", 64, sparsity="2:4"),
+    Recipe("int4", 128),
+    Recipe("int4", 64),
+    Recipe("int4", 64, symmetric=False),
+    Recipe("int4", 32),
+    Recipe("int8"),
+)
+GATE, UP = (f"{name}.weight" for name in STAGES["gate_up"])
+
+
+def allocate_bits(
+    model: Decoder,
+    recipe: RecipeSpec,
+    windows: ArrayLike | None = None,
+    *,
+    bits: float,
+    progress: Progress | None = None,
+) -> dict[str, Recipe]:
+    """Returns rules that give each layer a format, for the least loss within an average size.
+
+    A layer's loss under a format is the sum of its squared rounding errors, each weighted by the
+    Fisher information of that weight on the windows. Gate and up share a format, to stay fused.
+
+    Args:
+        model: From `load`, with no recipe.
+        recipe: Says which linear layers take part, and their `method`, `search` and
+            `input_format`. Its own format is one choice, beside int4 in several group sizes,
+            int4 with 2:4, and int8.
+        windows: Token ids `[windows, length]`; by default the model samples them.
+        bits: The most bits a weight on average over those layers, with scales and padding.
+        progress: Called with a description, the steps done, and their number.
+
+    Raises:
+        ValueError: If even the smallest formats take more than `bits`.
+    """
+    if isinstance(bits, bool) or not isinstance(bits, numbers.Real):
+        raise TypeError(f"bits must be a number such as 4.5, not {bits!r}")
+    recipes = tensor_recipes(model.config, recipe)
+    tensors = with_head(model.tensors(), recipes)
+    options = {name: _choices(one) for name, one in recipes.items() if name != TABLE}
+    if not options:
+        raise ValueError("the recipe selects no linear layer to spend bits on")
+    # Layers that choose together, under the name of the first.
+    teams: dict[str, list[str]] = {}
+    for name in options:
+        dense_weight(tensors[name], name)
+        gate = name.replace(UP, GATE)
+        teams.setdefault(gate if recipes.get(gate) == recipes[name] else name, []).append(name)
+    sizes = [
+        [
+            sum(_bits(tensors[n].shape, tensors[n].dtype, one) for n in team)
+            for one in options[first]
+        ]
+        for first, team in teams.items()
+    ]
+    count, least = sum(tensors[name].size for name in options), sum(map(min, sizes))
+    if not least <= bits * count < math.inf:
+        raise ValueError(
+            f"bits={bits} cannot be met: the smallest formats take "
+            f"{math.ceil(100 * least / count) / 100} bits a weight, with their scales"
+        )
+
+    progress = progress or quiet
+    if windows is None:
+        windows = calibration_windows(model, windows=WINDOWS, progress=progress)
+    ids = as_windows(model.config, windows)
+    ids = ids[:: max(len(ids) // WINDOWS, 1)][:WINDOWS]
+    losses = {}
+    for name, weight, fisher in _sensitivities(model.config, tensors, options, ids, progress):
+        losses[name] = np.array([_loss(weight, fisher, plain(one)) for one in options[name]])
+        if not np.isfinite(losses[name]).all():
+            raise ValueError(f"the sensitivity of {name} is not finite; check the model's outputs")
+    costs = [sum(losses[name] for name in team) for team in teams.values()]
+    for team, pick in zip(teams.values(), choose(sizes, costs, bits * count), strict=True):
+        recipes |= {name: options[name][pick] for name in team}
+    return {name.removesuffix(".weight"): one for name, one in recipes.items()}
+
+
+def _choices(recipe: Recipe) -> list[Recipe]:
+    own = [recipe] if recipe.format in FORMATS or recipe.sparsity else []
+    for choice in CHOICES:
+        # The methods that only prune have a counterpart for the layers that stay dense.
+        counterparts = {} if choice.sparsity else {"sparsegpt": "gptq", "wanda": "nearest"}
+        method = counterparts.get(recipe.method, recipe.method)
+        shared: Any = {"search": recipe.search, "input_format": recipe.input_format}
+        own.append(dataclasses.replace(choice, method=method, **shared))
+    return list(dict.fromkeys(own))
+
+
+@functools.cache
+def _bits(shape: tuple[int, ...], dtype: Any, recipe: Recipe) -> int:
+    return 8 * apply_recipe(jax.ShapeDtypeStruct(shape, dtype), plain(recipe)).nbytes
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _loss(weight: jax.Array, fisher: jax.Array, recipe: Recipe) -> jax.Array:
+    return jnp.sum(fisher * (decompress(apply_recipe(weight, recipe), jnp.float32) - weight) ** 2)
+
+
+def _sensitivities(
+    config: Config, tensors: Weights, names: Mapping[str, Any], ids: np.ndarray, progress: Progress
+) -> Iterator[tuple[str, jax.Array, jax.Array]]:
+    """Yields the named weights and their Fisher information, from the last block to the first."""
+    config, count = block_config(config), config.num_hidden_layers
+    x, inputs = embed(tensors[TABLE], ids), []
+    for index in range(count):
+        progress("Measuring sensitivity", index, 2 * count)
+        inputs.append(np.array(x))  # the host holds them until the way back
+        x = run_windows(config, dense(on_device(within(block_prefix(index), tensors))), x)
+    norm, head = on_device(tensors[NORM]), head_of(tensors)
+    fisher, dx = _head_sensitivity(config, norm, head, x, HEAD_WEIGHT in names)
+    if fisher is not None:
+        yield HEAD_WEIGHT, on_device(tensors[HEAD_WEIGHT]), fisher
+    for index in reversed(range(count)):
+        progress("Measuring sensitivity", 2 * count - 1 - index, 2 * count)
+        prefix = block_prefix(index)
+        weights = on_device(within(prefix, tensors))
+        fishers, dx = _block_sensitivity(config, dense(weights), on_device(inputs.pop()), dx)
+        yield from ((prefix + n, weights[n], f) for n, f in fishers.items() if prefix + n in names)
+    progress("Measuring sensitivity", 2 * count, 2 * count)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 4))
+def _head_sensitivity(
+    config: Config, norm: jax.Array, head: jax.Array, x: jax.Array, wanted: bool
+) -> tuple[jax.Array | None, jax.Array]:
+    def loss(head: jax.Array, x: jax.Array, draws: jax.Array) -> jax.Array:
+        logs = jax.nn.log_softmax(rough_dot(rms_norm(x, norm, config.rms_norm_eps), head))
+        # Fisher information needs labels drawn from the model itself. One number a token draws them.
+        below = jnp.cumsum(jnp.exp(lax.stop_gradient(logs)), -1) < draws
+        labels = jnp.minimum(below.sum(-1, keepdims=True), logs.shape[-1] - 1)
+        return -jnp.take_along_axis(logs, labels, -1).sum()
+
+    def add(total: Any, window: tuple[jax.Array, jax.Array]) -> tuple[Any, jax.Array]:
+        gradient, dx = jax.grad(loss, (0, 1))(head, *window)
+        return total + gradient.astype(jnp.float32) ** 2 if wanted else None, dx
+
+    draws = jax.random.uniform(jax.random.key(0), (*x.shape[:2], 1))
+    return lax.scan(add, jnp.zeros(head.shape, jnp.float32) if wanted else None, (x, draws))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _block_sensitivity(
+    config: Config, weights: Weights, x: jax.Array, dy: jax.Array
+) -> tuple[dict[str, jax.Array], jax.Array]:
+    weights = {name: w.astype(jnp.float32) for name, w in weights.items()}
+
+    def add(total: Any, window: tuple[jax.Array, jax.Array]) -> tuple[Any, jax.Array]:
+        gradients, dx = jax.vjp(functools.partial(rough_block, config), weights, window[0])[1](
+            window[1]
+        )
+        return jax.tree.map(lambda t, g: t + g * g, total, gradients), dx[0]
+
+    return lax.scan(add, jax.tree.map(jnp.zeros_like, weights), (x[:, None], dy[:, None]))

@@ -1,0 +1,127 @@
+"""Compressing a decoder with calibration text."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from jax.typing import ArrayLike
+
+from viva_jax.models.blockwise import Part
+from viva_jax.models.budget import allocate_bits
+from viva_jax.models.checks import require_count
+from viva_jax.models.decoder import Decoder
+from viva_jax.models.distilling import distill_tensors
+from viva_jax.models.pipeline import calibrate_tensors, require_calibratable, with_head
+from viva_jax.models.progress import Progress, quiet
+from viva_jax.models.resuming import Journal
+from viva_jax.models.rules import tensor_recipes
+from viva_jax.models.stages import Weights
+from viva_jax.models.windows import as_windows, calibration_windows
+from viva_jax.nn.calibrate import remark
+from viva_jax.nn.finding import Layer
+from viva_jax.nn.report import Summary, row_of
+from viva_jax.nn.selection import Job, Result
+from viva_jax.weights.recipe import Recipe
+from viva_jax.weights.rules import RecipeSpec
+
+ERRORS_NOTE = "An error is that of the layer's outputs on the calibration text, before any tuning."
+
+
+def calibrate(
+    model: Decoder,
+    recipe: RecipeSpec,
+    windows: ArrayLike | None = None,
+    *,
+    bits: float | None = None,
+    distill: int = 0,
+    checkpoint: str | os.PathLike[str] | None = None,
+    progress: Progress | None = None,
+    report: Callable[[Summary], Any] | None = None,
+) -> Decoder:
+    """Returns a compressed copy of a decoder, calibrated block by block.
+
+    The default device holds one block and the windows' activations at a time, and each result goes
+    back to where its original is. So a model that was loaded on the CPU may exceed the GPU.
+
+    Args:
+        model: From `load`, with no recipe.
+        recipe: Such as `Recipe("int4", method="best")`, or rules by path, as for `load`.
+        windows: Token ids `[windows, length]`, as from `calibration_windows`. By default the
+            model samples its own text.
+        bits: The average bits a weight to meet, by a format for each layer; see `allocate_bits`.
+        distill: Steps of one window each that then train the whole model to predict as the
+            original does. This needs the whole model on the device.
+        checkpoint: A folder for finished steps. The same call goes on from them after an
+            interruption, and removes them when it is done.
+        progress: Called with a description, the steps done, and their number.
+        report: Called with a `Summary` of each layer's recipe, size and error; `print` will do.
+
+    Raises:
+        ValueError: If a method does not suit its recipe, a layer is compressed already, or
+            calibration meets a value that is not finite.
+    """
+    if not isinstance(model, Decoder):
+        raise TypeError(
+            f"model must come from viva_jax.models.load, not be a {type(model).__name__}; "
+            "viva_jax.nn.compress calibrates other models"
+        )
+    require_count("distill, a number of steps,", distill, least=0)
+    progress, recipes = progress or quiet, tensor_recipes(model.config, recipe)
+    tensors = with_head(model.tensors(), recipes)
+    require_calibratable(tensors, recipes)
+    if windows is None:
+        windows = calibration_windows(model, progress=progress)
+    ids = as_windows(model.config, windows)
+    if bits is not None:
+        rules = allocate_bits(model, recipe, ids, bits=bits, progress=progress)
+        recipes = tensor_recipes(model.config, rules)
+    journal = Journal(checkpoint, "calibration", model.config, tensors, recipes, ids)
+    part = calibrate_tensors(model.config, tensors, recipes, ids, journal, progress)
+    result = tensors | part.tensors
+    if distill:
+        result |= distill_tensors(model.config, result, tensors, ids, distill, journal, progress)
+    compressed = _twin(model, result)
+    journal.clear()
+    if report is not None:
+        report(_summary(tensors, result, recipes, part))
+    return compressed
+
+
+def calibrated_weights(model: Decoder, jobs: Sequence[Job], batches: Any) -> Iterator[Result]:
+    """What `viva_jax.nn.compress` installs in a decoder. Norms and biases change here, in place."""
+    ids = as_windows(model.config, batches, "calibration")
+    paths = {layer.path.replace("/", ".") + ".weight": layer.path for layer, _ in jobs}
+    recipes = {name: recipe for name, (_, recipe) in zip(paths, jobs, strict=True)}
+    journal = Journal(None, "calibration")
+    part = calibrate_tensors(model.config, model.tensors(), recipes, ids, journal, quiet)
+    for name in list(part.tensors):
+        tensor, (path, _, kind) = part.tensors.pop(name), name.rpartition(".")
+        if name in recipes:
+            yield paths[name], tensor, remark(*part.remarks[name]) if name in part.remarks else None
+            continue
+        module: Any = model
+        for step in path.split("."):
+            module = module[int(step)] if step.isdigit() else getattr(module, step)
+        (module.bias if kind == "bias" else module.scale).set_value(tensor)
+
+
+def _twin(model: Decoder, tensors: Weights) -> Decoder:
+    """A decoder with other tensors, which computes in the same types."""
+    by_default = model.dtype == "float32" and model.blocks[0].mlp.down_proj.compute_dtype is None
+    twin = Decoder(model.config, tensors, dtype=None if by_default else model.dtype)
+    twin.source = model.source
+    return twin
+
+
+def _summary(before: Weights, after: Weights, recipes: dict[str, Recipe], part: Part) -> Summary:
+    rows = []
+    for name in recipes:
+        row = row_of(Layer((name.removesuffix(".weight"),), "linear", after[name]))
+        row = dataclasses.replace(row, original_bytes=before[name].nbytes)
+        if name in part.remarks:
+            error, plain_error, note = part.remarks[name]
+            note = "; ".join(filter(None, (f"plainly {plain_error:.2%}", note)))
+            row = dataclasses.replace(row, error=error, note=note)
+        rows.append(row)
+    return Summary(tuple(rows), (ERRORS_NOTE,) if part.remarks else ())

@@ -1,0 +1,113 @@
+"""The numbers in a compressed decoder that can move smoothly, and Adam steps on them.
+
+They are the kept values of a 2:4 weight, the float scales of a quantized one, and the norms.
+Codes and patterns stay, so the result has the same encoding and size.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from viva_jax.formats.catalog import FORMATS
+from viva_jax.models.stages import Weights
+from viva_jax.weights.parts import Parts, matrix_values, pack, unpack
+from viva_jax.weights.weight import FLOAT_DTYPES, CompressedWeight
+
+_ADAM = optax.scale_by_adam(b2=0.99, eps=1e-12)
+WARM_UP_STEPS = 6
+
+
+class Rates(NamedTuple):
+    """The largest step, relative to a layer's mean kept weight, to a 4-bit scale, and to a norm."""
+
+    values: float
+    scales: float
+    norms: float
+
+
+class Trainee(NamedTuple):
+    """Weights in training.
+
+    Attributes:
+        fixed: Each weight as it was, with the compressed ones as `Parts`.
+        free: The float32 arrays that move, under their weights' names.
+        moments: Adam's state.
+    """
+
+    fixed: dict[str, Any]
+    free: dict[str, jax.Array]
+    moments: Any
+
+
+@jax.jit
+def start(weights: Weights) -> Trainee:
+    """Takes the weights apart for training."""
+    fixed = {n: unpack(w) if isinstance(w, CompressedWeight) else w for n, w in weights.items()}
+    free = {n: a.astype(jnp.float32) for n, w in fixed.items() if (a := _free(n, w)) is not None}
+    return Trainee(fixed, free, _ADAM.init(free))
+
+
+def values(fixed: Weights, free: Weights) -> dict[str, jax.Array]:
+    """The dense weights, as a differentiable function of `free`."""
+    weights = {name: _with(w, free[name]) if name in free else w for name, w in fixed.items()}
+    return {
+        name: w.axes.unfold(matrix_values(w)) if isinstance(w, Parts) else w
+        for name, w in weights.items()
+    }
+
+
+def step(trainee: Trainee, gradients: Weights, rates: Rates, steps: int | jax.Array) -> Trainee:
+    """One of `steps` steps, whose size rises briefly and then falls to zero."""
+    done = trainee.moments.count
+    pace = jnp.minimum((done + 1) / WARM_UP_STEPS, 1) * (1 - done / steps)
+    directions, moments = _ADAM.update(dict(gradients), trainee.moments)
+    free = {
+        name: array - pace * _step_size(trainee.fixed[name], rates) * directions[name]
+        for name, array in trainee.free.items()
+    }
+    return Trainee(trainee.fixed, free, moments)
+
+
+@jax.jit
+def finish(trainee: Trainee) -> dict[str, Any]:
+    """The weights that were trained, in their own types again."""
+    trained = {}
+    for name, array in trainee.free.items():
+        old = trainee.fixed[name]
+        new = _with(old, array.astype(_free(name, old).dtype))
+        trained[name] = pack(new) if isinstance(new, Parts) else new
+    return trained
+
+
+def _field(parts: Parts) -> str:
+    if parts.encoding.format is None:
+        return "codes"
+    # A one-byte scale is too coarse to train; a two-level format has a float32 one above it.
+    return "scales" if parts.encoding.scale_dtype in FLOAT_DTYPES else "channel_scales"
+
+
+def _free(name: str, weight: Any) -> Any:
+    if isinstance(weight, Parts):
+        return getattr(weight, _field(weight))
+    return weight if name.endswith("norm.weight") else None
+
+
+def _with(weight: Any, array: jax.Array) -> Any:
+    if not isinstance(weight, Parts):
+        return array
+    change: Any = {_field(weight): array}
+    return dataclasses.replace(weight, **change)
+
+
+def _step_size(weight: Any, rates: Rates) -> jax.Array:
+    if not isinstance(weight, Parts):
+        return rates.norms * jnp.abs(weight.astype(jnp.float32))
+    size = jnp.abs(getattr(weight, _field(weight)).astype(jnp.float32))
+    if weight.encoding.format is None:
+        return rates.values * 2 * size.mean()  # half of the entries are dropped, and zero
+    # Finer codes leave less to win back, unless half of them were pruned.
+    bits = 4 if weight.encoding.sparsity else FORMATS[weight.encoding.format].bits
+    return rates.scales * 2.0 ** (4 - bits) * size

@@ -1,0 +1,119 @@
+"""The token windows that a decoder is calibrated on."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from viva_jax.checkpoints.documents import parse_json, read_text
+from viva_jax.models.checks import require_context, require_count, token_array
+from viva_jax.models.config import Config
+from viva_jax.models.decoder import Decoder
+from viva_jax.models.evaluation import WINDOW_SIZE, sample_windows, token_windows
+from viva_jax.models.progress import Progress
+from viva_jax.models.tokenizer import Tokenizer
+
+WINDOWS = 32
+# `compare` samples with seed 0, and a model must not be judged on its calibration text.
+SAMPLING_SEED = 1
+# Far more than a token takes on average, so that only the start of a large file is tokenized.
+CHARACTERS_A_TOKEN = 16
+
+
+def calibration_windows(
+    model: Decoder,
+    file: str | os.PathLike[str] | None = None,
+    *,
+    tokenizer: Tokenizer | None = None,
+    windows: int = WINDOWS,
+    window_size: int | None = None,
+    progress: Progress | None = None,
+) -> np.ndarray:
+    """Returns token ids `[windows, window_size]` for `calibrate`.
+
+    Args:
+        model: From `load`.
+        file: Plain text, or JSON Lines whose "text" fields are joined by blank lines. The windows
+            are cut from its start. With no file, the model samples its own text.
+        tokenizer: Needed for a file.
+        windows: How many windows to make.
+        window_size: The tokens in each; by default 512, or the model's context if that is less.
+        progress: Called with a description, the tokens sampled, and their number.
+
+    Raises:
+        OSError: If the file cannot be read.
+        ValueError: If it is too short, or a line of JSON Lines has no "text".
+    """
+    context = model.config.max_position_embeddings
+    size = min(WINDOW_SIZE, context) if window_size is None else window_size
+    require_count("the number of windows", windows)
+    require_count("the window size", size, least=2)
+    require_context(model.config, size)
+    if file is None:
+        return sample_windows(
+            model, count=windows, size=size, seed=SAMPLING_SEED, progress=progress
+        )
+    if not isinstance(file, str | os.PathLike):
+        raise TypeError(f"file must be a path, not a {type(file).__name__}")
+    text = _text_of(Path(file).expanduser())
+    start = text[: (windows * size + 64) * CHARACTERS_A_TOKEN]
+    if tokenizer is not None and len(start) < len(text):
+        enough = len(tokenizer.encode(start, add_special_tokens=False)) >= windows * size + 64
+        text = start if enough else text
+    return token_windows(tokenizer, text, count=windows, size=size, name=str(file))
+
+
+def as_windows(config: Config, batches: Any, name: str = "windows") -> np.ndarray:
+    """Checks token ids `[windows, length]`, or batches of them, and joins them."""
+    if isinstance(batches, str | os.PathLike) or not isinstance(batches, Iterable):
+        raise TypeError(
+            f"{name} must be token ids [windows, length], not a {type(batches).__name__}; "
+            "viva_jax.models.calibration_windows makes them from a file"
+        )
+    if hasattr(batches, "shape"):
+        batches = [token_array(batches, name, config, rank=2)]
+    pieces = [np.atleast_2d(token_array(_ids_of(batch), name, config)) for batch in batches]
+    shapes = sorted({piece.shape[1:] for piece in pieces})
+    if len(shapes) > 1 or any(len(shape) != 1 for shape in shapes):
+        raise ValueError(
+            f"{name} must be [batch, length] with one length, but rows have the shapes "
+            f"{', '.join(str(list(shape)) for shape in shapes[:4])}; cut the text into equal windows"
+        )
+    if not any(piece.size for piece in pieces):
+        raise ValueError(f"there are no tokens in {name}")
+    require_context(config, shapes[0][0])
+    return np.concatenate(pieces)
+
+
+def _ids_of(batch: Any) -> Any:
+    """A batch may be the decoder's arguments, as it may for any model."""
+    if isinstance(batch, dict) and list(batch) == ["input_ids"]:
+        return batch["input_ids"]
+    return batch[0] if isinstance(batch, tuple) and len(batch) == 1 else batch
+
+
+def _text_of(file: Path) -> str:
+    text = read_text(file)
+    if file.suffix.lower() not in (".jsonl", ".ndjson") and not _starts_as_json_lines(text):
+        return text
+    documents = []
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip():
+            record = parse_json(line, f"{file}, line {number},")
+            if not isinstance(record.get("text"), str):
+                raise ValueError(
+                    f'{file}, line {number}, needs a "text" field that holds a string; '
+                    f"its fields are {', '.join(list(record)[:8]) or 'none'}"
+                )
+            documents.append(record["text"])
+    return "\n\n".join(documents)
+
+
+def _starts_as_json_lines(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text.lstrip().partition("\n")[0]), dict)
+    except (ValueError, RecursionError):
+        return False
