@@ -19,6 +19,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from viva_jax.weights.staging import staged
+
 BLOCK = 64
 TILE = 16
 LANES = 32
@@ -83,7 +85,7 @@ def unpack_codes(layout: Layout, words: jax.Array) -> jax.Array:
     """The inverse of `pack_codes`."""
     blocks, tiles, _ = words.shape
     words = words.reshape(blocks, 2 * tiles, layout.cores, 8, 4).transpose(0, 2, 4, 1, 3)
-    words = words.reshape(blocks, layout.cores, 1, 4, 1, tiles * TILE)
+    words = staged(words.reshape(blocks, layout.cores, 1, 4, 1, tiles * TILE))
     shifts = [[layout.shift(r, e) for e in range(layout.width)] for r in range(layout.registers)]
     fields = words >> jnp.array(shifts, jnp.uint32)[:, None, :, None]
     codes = fields & jnp.uint32(2**layout.bits - 1)
