@@ -72,13 +72,11 @@ def test_linear_and_its_gradient_equal_the_unsharded(kind, recipe, entries, toke
 @KINDS
 def test_each_device_runs_the_kernel_on_its_own_shard(kind, kernel):
     mesh, x = mesh_of(kind), X.astype(jnp.bfloat16)
-    w, down = vj.compress([W, W.T], "int4")
+    w, down = vj.compress([W, W.T], vj.Recipe("int4", group_size=64))
 
     def mlp(x, w, down):
         return vj.linear(vj.gated_linear(x, w, w, BIAS), down, activation="relu")
 
-    halves = vj.quantize(W.T, "int4", group_size=64)
-    down = halves
     y = run_without_moving_weights(mlp, x, place(w, mesh, None, "b"), place(down, mesh, "b"))
     assert ((6, 64), 1, False, None, "float32") in kernel.calls
     assert_close(y, mlp(x, w, down), "bfloat16")
@@ -109,7 +107,7 @@ def test_a_whole_layer_of_experts_and_its_gradient(kind):
 
     with jax.set_mesh(mesh):
         arguments = place(ROWS[:4], mesh, "b"), place(gate, mesh, "a"), place(down, mesh, "a")
-        actual = run_without_moving_weights(both, *arguments)
+        actual = run_without_moving_weights(both, *arguments, largest=EXPERTS[0].size // 2)
     expected = jax.jit(both)(ROWS[:4], gate, down)
     jax.tree.map(lambda a, b: assert_close(a, b, roundings=4), actual, expected)
 

@@ -29,16 +29,21 @@ def batchable(run: Product, options: Options) -> Product:
         x, weights, bias, group_sizes = arguments
         if group_sizes is None and not any(jax.tree.leaves(batched[1])):
             return _as_tokens(run, x, weights, bias, batched[2], options), True
-        leaves, tree = jax.tree.flatten(arguments)
-        pairs = list(zip(leaves, jax.tree.leaves(batched), strict=True))
-
-        def one(slices: list[jax.Array]) -> jax.Array:
-            rest = iter(slices)
-            return function(*tree.unflatten(next(rest) if flag else a for a, flag in pairs))
-
-        return lax.map(one, [leaf for leaf, flag in pairs if flag]), True
+        return loop_over_batch(function, arguments, batched), True
 
     return function
+
+
+def loop_over_batch(function: Product, arguments: Any, batched: Any) -> jax.Array:
+    """Calls the function for each slice of the leaves that `batched` marks."""
+    leaves, tree = jax.tree.flatten(arguments)
+    pairs = list(zip(leaves, jax.tree.leaves(batched), strict=True))
+
+    def one(slices: list[jax.Array]) -> jax.Array:
+        rest = iter(slices)
+        return function(*tree.unflatten(next(rest) if flag else leaf for leaf, flag in pairs))
+
+    return lax.map(one, [leaf for leaf, flag in pairs if flag])
 
 
 def _as_tokens(

@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
@@ -54,10 +53,10 @@ def grouped_linear(
 
 def _sizes(value: Any, rows: Any) -> jax.Array:
     sizes = index_operand(value, "group_sizes")
-    if isinstance(sizes, np.ndarray) and rows.ndim:  # on the host, so looking costs no wait
-        if (sizes < 0).any() or sizes.sum(dtype=np.int64) > len(rows):
-            raise ValueError(
-                f"group_sizes must not be negative, nor add up to more than the {len(rows)} "
-                f"rows, but they are {np.asarray(value)}"
-            )
-    return jnp.asarray(sizes)
+    on_host = isinstance(sizes, np.ndarray)  # where looking at them costs no wait
+    if on_host and rows.ndim and ((sizes < 0).any() or sizes.sum(dtype=np.int64) > len(rows)):
+        raise ValueError(
+            f"group_sizes must not be negative, nor add up to more than the {len(rows)} rows, "
+            f"but they are {np.asarray(value)}"
+        )
+    return sizes

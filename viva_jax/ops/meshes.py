@@ -92,6 +92,11 @@ def on_explicit_mesh(
     return jax.sharding.reshard(y, NamedSharding(mesh, PartitionSpec(*wanted, split.outs or None)))
 
 
+def may_be_partitioned() -> bool:
+    """Whether XLA might split what is being traced. In a program for one device it never does."""
+    return jax.device_count() > 1 and not jax.sharding.get_abstract_mesh().manual_axes
+
+
 def on_automatic_mesh(
     run: Product,
     x: jax.Array,
@@ -99,8 +104,12 @@ def on_automatic_mesh(
     bias: jax.Array | None,
     group_sizes: jax.Array | None,
     options: Options,
+    transposed: bool = False,
 ) -> jax.Array:
-    """Tells XLA's partitioner how to split `ops.run.run`, once it knows where the weights lie."""
+    """Tells XLA's partitioner how to split `run`, once it knows where the weights lie.
+
+    If `transposed`, `run` sums over the weight's outputs.
+    """
     leaves, tree = jax.tree.flatten((x, weights, bias, group_sizes))
     grouped, rank = group_sizes is not None, len(matrix_shape(weights[0]))
 
@@ -112,6 +121,8 @@ def on_automatic_mesh(
         except ValueError:  # XLA split a weight of its own accord, where a block would be cut
             split = Split((), (), ())
             specs = split.specs(weights, bias, grouped, mesh)
+        if transposed:
+            split = split._replace(ins=split.outs, outs=split.ins)
         (tokens,) = split.token_entries(x_entries[:1], grouped)
 
         def multiply(x: jax.Array, weights: Any, biases: Any, *rest: Any) -> jax.Array:
@@ -125,25 +136,24 @@ def on_automatic_mesh(
         result = NamedSharding(mesh, PartitionSpec(tokens, split.outs or None))
         return mesh, local, result, tuple(NamedSharding(mesh, spec) for spec in specs)
 
-    # Only tokens propagate. The weights lie as they were placed, and decide the rest.
-    factors = [" ".join(f"a{i}x{j}" for j in range(a.ndim)) for i, a in enumerate(leaves)]
     function = custom_partitioning(lambda *leaves: run(*tree.unflatten(leaves), options))
     function.def_partition(
         partition,
         infer_sharding_from_operands=lambda *arguments: partition(*arguments)[2],
-        **_sharding_rule(factors, weights[0]),
+        **_sharding_rule(leaves, weights[0], transposed),
     )
     return function(*leaves)
 
 
-def _sharding_rule(factors: list[str], w: Weight) -> dict[str, Any]:
-    """The result is split as the tokens of the first operand and the outputs of the second."""
-    *stack, _, columns = matrix_shape(w)
-    outputs, sizes = f"a1x{len(stack) + 1}", {}
-    if isinstance(w, CompressedWeight):
-        count = w._codes.shape[-2]
-        if count > 1 and w._ragged[1] is None:
-            outputs, sizes = f"({outputs} tile)", {"tile": columns // count}
+def _sharding_rule(leaves: list[jax.Array], w: Weight, transposed: bool) -> dict[str, Any]:
+    """The result is split as the tokens of the first leaf and the outputs of the second."""
+    factors = [" ".join(f"a{i}x{j}" for j in range(a.ndim)) for i, a in enumerate(leaves)]
+    shape = matrix_shape(w)
+    axis = len(shape) - (2 if transposed else 1)
+    outputs, sizes, count = f"a1x{axis}", {}, leaves[1].shape[axis]
+    if isinstance(w, CompressedWeight):  # its codes count whole blocks and tiles
+        if count > 1 and w._ragged[0 if transposed else 1] is None:
+            outputs, sizes = f"({outputs} unit)", {"unit": shape[axis] // count}
         else:
             outputs = "outputs"
     return {"sharding_rule": f"{', '.join(factors)} -> a0x0 {outputs}", **sizes}

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from viva_jax.ops import reference, tiles
+from viva_jax.ops import tiles
 from viva_jax.ops.batching import batchable
 from viva_jax.ops.operands import Weight
 from viva_jax.ops.options import Options, finish
 from viva_jax.ops.run import run
+from viva_jax.ops.tangent import tangent
 from viva_jax.ops.varying import vary_like
 from viva_jax.weights.weight import CompressedWeight
 
@@ -83,14 +84,14 @@ def _derivative(options: Options, primals: Any, tangents: Any) -> tuple[jax.Arra
         y = _differentiable(x, (w,), bias if first else None, group_sizes, options)
         terms = []
         if _varies(dx):
-            terms.append(reference.tangent(dx, w, group_sizes))
+            terms.append(tangent(dx, w, group_sizes))
         if _varies(dw):
             if isinstance(w, CompressedWeight):
                 raise TypeError(
                     "a compressed weight has no gradient; differentiate with respect to x and "
                     "bias only (jax.lax.stop_gradient does that), or see viva_jax.training"
                 )
-            terms.append(reference.tangent(x, dw, group_sizes))
+            terms.append(tangent(x, dw, group_sizes))
         if first and _varies(dbias):
             shift = tiles.for_each_row(dbias.astype(jnp.float32), group_sizes, len(y))
             terms.append(jnp.broadcast_to(shift, y.shape))
@@ -110,8 +111,8 @@ def _derivative(options: Options, primals: Any, tangents: Any) -> tuple[jax.Arra
 _differentiable.defjvp(_derivative, symbolic_zeros=True)
 
 
-def _varies(tangent: Any) -> bool:
+def _varies(tangents: Any) -> bool:
     return any(
         not isinstance(leaf, SymbolicZero) and leaf.dtype != jax.dtypes.float0
-        for leaf in jax.tree.leaves(tangent)
+        for leaf in jax.tree.leaves(tangents)
     )

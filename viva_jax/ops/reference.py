@@ -4,14 +4,13 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from viva_jax.formats.catalog import FORMATS
 from viva_jax.formats.tokens import quantize_tokens
 from viva_jax.ops import tiles
+from viva_jax.ops.decoded import decoded_dot
 from viva_jax.ops.operands import Weight, matrix_shape
 from viva_jax.ops.options import finish
-from viva_jax.weights.quantize import decompress
 from viva_jax.weights.weight import CompressedWeight
 
 
@@ -35,31 +34,6 @@ def multiply(
     return finish(sums, activation, out_dtype)
 
 
-def dot(a: jax.Array, b: jax.Array, dtype: jnp.dtype | None = None) -> jax.Array:
-    """`a @ b`, at float32's full accuracy unless the user has set a default precision."""
-    exact = a.dtype == jnp.float32 and jax.config.jax_default_matmul_precision is None
-    precision = lax.Precision.HIGHEST if exact else None
-    return jnp.matmul(a, b, precision=precision, preferred_element_type=dtype)
-
-
-def tangent(dx: jax.Array, w: Weight, group_sizes: jax.Array | None) -> jax.Array:
-    """`dx @ w` without input quantization, in the dtype of `dx` so that its transpose is too."""
-    if not len(dx):
-        return jnp.zeros((0, matrix_shape(w)[-1]), dx.dtype)
-    if not isinstance(w, CompressedWeight):
-        if group_sizes is None:
-            return dot(dx, w)
-        return tiles.all_tiles_at_once(dot, dx, w, group_sizes)
-    if group_sizes is not None:
-        return tiles.one_tile_at_a_time(_decoded_dot, dx, w, group_sizes)
-    # The backward pass decompresses again, rather than keep a dense weight alive.
-    return jax.checkpoint(_decoded_dot)(dx, w)
-
-
-def _decoded_dot(x: jax.Array, w: Weight, dtype: jnp.dtype | None = None) -> jax.Array:
-    return dot(x, decompress(w, x.dtype), dtype)
-
-
 def _sums(
     x: jax.Array, w: Weight, group_sizes: jax.Array | None, split_axes: tuple[str, ...]
 ) -> jax.Array:
@@ -70,7 +44,7 @@ def _sums(
         codes, scales = quantize_tokens(x, w.input_format, split_axes)
         x = FORMATS[w.input_format].element.decode(codes).astype(x.dtype)  # exact in 16 bits
         scales = tiles.zero_past_groups(scales, group_sizes)
-    by_matrix = functools.partial(_decoded_dot, dtype=jnp.dtype("float32"))
+    by_matrix = functools.partial(decoded_dot, dtype=jnp.dtype("float32"))
     if group_sizes is None:
         sums = by_matrix(x, w)
     else:

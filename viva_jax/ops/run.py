@@ -8,10 +8,11 @@ from jax import lax
 from viva_jax.kernels import dispatch
 from viva_jax.ops import reference
 from viva_jax.ops.choice import choose, require_backend
-from viva_jax.ops.meshes import on_automatic_mesh
+from viva_jax.ops.meshes import may_be_partitioned, on_automatic_mesh
 from viva_jax.ops.operands import Weight
 from viva_jax.ops.options import Options, finish
 from viva_jax.ops.varying import vary_like
+from viva_jax.weights.weight import CompressedWeight
 
 KERNEL_PLATFORM = "cuda"
 
@@ -26,13 +27,16 @@ def run(
     """Takes the arguments of `kernels.dispatch.multiply`, and has no rules for transformations."""
     arguments = x, weights, bias, group_sizes
     mesh = jax.sharding.get_abstract_mesh()
-    if jax.device_count() > 1 and not mesh.manual_axes:
-        # XLA cannot see into a kernel or a loop over experts, and would gather their weights.
-        if group_sizes is not None or _takes_kernel(x, weights[:1], bias, None, options):
-            return on_automatic_mesh(_run_here, *arguments, options)
-    elif mesh.manual_axes and options.backend == "auto":
-        if any(size > 1 and axis not in mesh.manual_axes for axis, size in mesh.shape.items()):
-            options = options._replace(backend="xla")  # a kernel needs every axis to be manual
+    if may_be_partitioned() and (
+        group_sizes is not None
+        or isinstance(weights[0], CompressedWeight)
+        or _takes_kernel(x, weights, bias, None, options)
+    ):
+        # Left to itself, XLA would gather the weights of a kernel or a loop, which it cannot split.
+        return on_automatic_mesh(_run_here, *arguments, options)
+    automatic = any(size > 1 and axis not in mesh.manual_axes for axis, size in mesh.shape.items())
+    if mesh.manual_axes and automatic and options.backend == "auto":
+        options = options._replace(backend="xla")  # a kernel needs every axis to be manual
     return _run_here(*arguments, options)
 
 

@@ -61,9 +61,8 @@ def one_tile_at_a_time(
         shape = jax.eval_shape(occupied, tile, owner)
         return vary_like(jnp.zeros(shape.shape, shape.dtype), (tile, owner, experts))
 
-    # Without the checkpoint, a backward pass would keep a copy of its expert for every tile.
-    step = jax.checkpoint(lambda a: lax.cond(a[2], occupied, empty, *a[:2]), prevent_cse=False)
-    return _collect(lax.map(step, (tiles, owners, used)), places)
+    results = lax.map(lambda a: lax.cond(a[2], occupied, empty, *a[:2]), (tiles, owners, used))
+    return _collect(results, places)
 
 
 def all_tiles_at_once(

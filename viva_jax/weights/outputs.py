@@ -1,12 +1,14 @@
 """Joining, selecting and looking up the output channels of weights, without rounding again."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from viva_jax.weights.axes import Axes
@@ -74,6 +76,12 @@ def lookup_outputs(
     return _lookup(w, jnp.asarray(indices)).astype(w.dtype if dtype is None else dtype)
 
 
+def slice_tiles(w: CompressedWeight, first: ArrayLike, columns: int) -> CompressedWeight:
+    """The matrix of `columns` outputs that starts at tile `first`, which may be traced."""
+    count = -(-columns // TILE)
+    return _map_tiles(lambda leaf: lax.dynamic_slice_in_dim(leaf, first, count, 1), w, columns)
+
+
 def _kind(w: Any) -> tuple[Any, ...]:
     if isinstance(w, CompressedWeight):
         present = w.symmetric, w._channel_scales is None
@@ -100,19 +108,23 @@ def _lookup(w: CompressedWeight, indices: jax.Array) -> jax.Array:
     flat = jnp.where(flat < 0, flat + columns, flat)
     valid = (flat >= 0) & (flat < columns)
     if 0 < flat.size * TILE < columns:
-        w = _take_tiles(w, flat // TILE)
+        take = functools.partial(jnp.take, indices=flat // TILE, axis=1, mode="clip")
+        w = _map_tiles(take, w, flat.size * TILE)
         flat = jnp.arange(flat.size) * TILE + flat % TILE
     values = jnp.take(decompress(w, jnp.float32), flat, axis=1, mode="clip").T
     return jnp.where(valid[:, None], values, jnp.nan).reshape(*indices.shape, rows)
 
 
-def _take_tiles(w: CompressedWeight, tiles: jax.Array) -> CompressedWeight:
-    count = w._codes.shape[1]
+def _map_tiles(
+    choose: Callable[[jax.Array], jax.Array], w: CompressedWeight, columns: int
+) -> CompressedWeight:
+    """Chooses along the second axis of each leaf that has outputs, seen as `[in, tiles, rest]`."""
 
-    def take(leaf: jax.Array) -> jax.Array:
-        taken = jnp.take(leaf.reshape(len(leaf), count, -1), tiles, axis=1, mode="clip")
-        return taken if leaf.ndim == 3 else taken.reshape(len(leaf), -1)
+    def apply(leaf: jax.Array) -> jax.Array:
+        chosen = choose(leaf.reshape(len(leaf), w._codes.shape[1], -1))
+        return chosen if leaf.ndim == 3 else chosen.reshape(len(leaf), -1)
 
     names = ("_codes", "_metadata", "_scales", "_zeros", "_channel_scales")
-    leaves = {name: jax.tree.map(take, getattr(w, name)) for name in names}
-    return dataclasses.replace(w, **leaves, _ragged=(w._ragged[0], None))
+    leaves = {name: jax.tree.map(apply, getattr(w, name)) for name in names}
+    ragged = w._ragged[0], columns if columns % TILE else None
+    return dataclasses.replace(w, **leaves, _ragged=ragged)

@@ -18,6 +18,7 @@ from viva_jax.formats.grid import Grid, decode
 from viva_jax.weights import layout as layouts
 from viva_jax.weights.axes import Axes
 from viva_jax.weights.layout import BLOCK, TILE
+from viva_jax.weights.staging import staged
 from viva_jax.weights.weight import CompressedWeight, Encoding
 
 
@@ -103,7 +104,7 @@ def _decode_matrix(parts: Parts) -> jax.Array:
     else:
         assert parts.scales is not None
         zeros = None if parts.zeros is None else parts.zeros[:, None]
-        grid = Grid(parts.scales[:, None], zeros, parts.channel_scales)
+        grid = Grid(staged(Grid(parts.scales, None, parts.channel_scales).step)[:, None], zeros)
         groups = split_groups(parts.codes, parts.encoding.group_size)
         values = decode(FORMATS[parts.encoding.format], groups, grid)
         values = values.reshape(-1, values.shape[-1])[: len(parts.codes)]
@@ -146,7 +147,8 @@ def _unpack_matrix(weight: CompressedWeight) -> Parts:
     rows, columns = weight._matrix_shape
     codes, mask = layouts.unpack_codes(layout, weight._codes), None
     if weight._metadata is not None:
-        codes, mask = _scatter_kept(codes, layouts.unpack_metadata(layout, weight._metadata))
+        nibbles = staged(layouts.unpack_metadata(layout, weight._metadata))
+        codes, mask = _scatter_kept(codes, nibbles)
         mask = mask[:rows, :columns]
     if encoding.format is None:
         codes = lax.bitcast_convert_type(codes, weight.dtype)
@@ -155,7 +157,7 @@ def _unpack_matrix(weight: CompressedWeight) -> Parts:
     def channels(values: jax.Array | None, dtype: str | None) -> jax.Array | None:
         if values is None:
             return None
-        return layouts.unpack_channels(values, jnp.dtype(dtype))[:groups, :columns]
+        return staged(layouts.unpack_channels(values, jnp.dtype(dtype))[:groups, :columns])
 
     return Parts(
         codes=codes[:rows, :columns],

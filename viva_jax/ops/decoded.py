@@ -1,0 +1,55 @@
+"""Multiplying by a weight that XLA decodes first."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from viva_jax.ops.operands import Weight
+from viva_jax.ops.varying import vary_like
+from viva_jax.weights.layout import TILE
+from viva_jax.weights.outputs import slice_tiles
+from viva_jax.weights.quantize import decompress
+from viva_jax.weights.weight import CompressedWeight
+
+# A CPU decodes this many weights at a time. Fresh pages for a whole large weight would cost
+# several times what decoding it does.
+_PANEL_ELEMENTS = 2**21
+_NARROWEST_PANEL = 128
+
+
+def dot(a: jax.Array, b: jax.Array, dtype: jnp.dtype | None = None) -> jax.Array:
+    """`a @ b`, at float32's full accuracy unless the user has set a default precision."""
+    exact = a.dtype == jnp.float32 and jax.config.jax_default_matmul_precision is None
+    precision = lax.Precision.HIGHEST if exact else None
+    return jnp.matmul(a, b, precision=precision, preferred_element_type=dtype)
+
+
+def decoded_dot(x: jax.Array, w: Weight, dtype: jnp.dtype, transposed: bool = False) -> jax.Array:
+    """`x @ w` or `x @ w.T` in `dtype`, with the matrix `w` rounded to the dtype of `x`."""
+
+    def whole(x: jax.Array, w: Weight, dtype: jnp.dtype = dtype) -> jax.Array:
+        dense = decompress(w, x.dtype)
+        return dot(x, dense.T if transposed else dense, dtype)
+
+    rows, columns = w.shape
+    width = max(_NARROWEST_PANEL, _PANEL_ELEMENTS // max(rows, 1) // 64 * 64)
+    if not isinstance(w, CompressedWeight) or columns < 2 * width:
+        return whole(x, w)
+
+    def add_panel(y: jax.Array, x: jax.Array, w: CompressedWeight, i: int, size: int) -> jax.Array:
+        panel = slice_tiles(w, i * (width // TILE), size)
+        if transposed:
+            return y + whole(lax.dynamic_slice_in_dim(x, i * width, size, axis=1), panel, y.dtype)
+        return lax.dynamic_update_slice_in_dim(y, whole(x, panel), i * width, axis=1)
+
+    def by_panels(x: jax.Array, w: CompressedWeight) -> jax.Array:
+        y = (
+            jnp.zeros((len(x), rows), "float32")
+            if transposed
+            else jnp.zeros((len(x), columns), dtype)
+        )
+        count, rest = divmod(columns, width)
+        y = lax.fori_loop(0, count, lambda i, y: add_panel(y, x, w, i, width), vary_like(y, (x, w)))
+        return (add_panel(y, x, w, count, rest) if rest else y).astype(dtype)
+
+    return lax.platform_dependent(x, w, cpu=by_panels, default=whole)
