@@ -53,4 +53,4 @@ def byte_count(value: Any, name: str) -> int:
         raise TypeError(f"{name} must be a number of bytes, not {value!r}")
     if not 0 <= float(value) < math.inf:
         raise ValueError(f"{name} must be finite and not negative, not {value}")
-    return math.ceil(value)
+    return math.ceil(float(value))

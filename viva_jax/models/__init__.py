@@ -17,6 +17,7 @@ _MODULES = {
     "load": "loading",
     "load_tokenizer": "tokenizer",
     "perplexity": "evaluation",
+    "plan": "planning",
     "save": "saving",
 }
 __all__ = [*_MODULES]

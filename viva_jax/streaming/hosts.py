@@ -5,13 +5,12 @@ import mmap
 import os
 from typing import Any
 
-import jax
 import numpy as np
 
 from viva_jax.hardware.memory import in_host_memory
 
 
-def host_view(array: jax.Array) -> np.ndarray | None:
+def host_view(array: Any) -> np.ndarray | None:
     """A writable view of a JAX array's own memory, or None unless that is one host buffer."""
     if len(array.devices()) != 1:
         return None
@@ -19,8 +18,7 @@ def host_view(array: jax.Array) -> np.ndarray | None:
     on_host = device.platform == "cpu" or in_host_memory(array)
     if not on_host or device.platform not in ("cpu", "gpu"):  # a TPU's host arrays are tiled
         return None
-    layout: Any = array.format.layout
-    if tuple(layout.major_to_minor) != tuple(range(array.ndim)):
+    if tuple(array.format.layout.major_to_minor) != tuple(range(array.ndim)):
         return None
     if not array.size:
         return np.empty(array.shape, array.dtype)

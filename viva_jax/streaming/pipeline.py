@@ -9,6 +9,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import math
 import queue
 import threading
 import time
@@ -40,13 +41,13 @@ def run(
     No worker outlives the call, however it ends.
     """
     inbox: queue.SimpleQueue[Callable[[], None] | BaseException] = queue.SimpleQueue()
-    total = job.tiling.counts.rows * job.tiling.counts.columns
+    total = math.prod(job.tiling.counts)
     with contextlib.ExitStack() as stack:
         lanes = [
             stack.enter_context(Lane(job, number, device, inbox, written, timeline))
             for number, device in enumerate(devices[: job.tiling.devices])
         ]
-        while (done := sum(lane.delivered for lane in lanes)) < total:
+        while (done := sum(lane.done for lane in lanes)) < total:
             for lane in lanes:
                 lane.advance()
             report(done, total)
@@ -78,7 +79,11 @@ class Load:
 
 
 class Lane:
-    """One device's share of a job."""
+    """One device's share of a job.
+
+    Attributes:
+        done: The steps that have run, and whose results, if they end a sum, are in `out`.
+    """
 
     def __init__(
         self,
@@ -100,7 +105,7 @@ class Lane:
         self._total = None
         if job.tiling.cuts_sum:
             self._total = jnp.zeros(job.tiling.chunk[:2], jnp.float32, device=device)
-        self._launched = self._computed = self._results = self.delivered = 0
+        self._launched = self._computed = self._results = self.done = 0
         self._idle_since = 0.0
         self._uploaders, self._downloaders, self._watcher = (
             ThreadPoolExecutor(threads, "viva_jax.stream_gemm")
@@ -216,12 +221,13 @@ class Lane:
         self._computed += 1
         index = self._steps[step]
         if not self._ends_sum(index):
+            self.done += 1
             return
 
         def deliver() -> None:
             result.delete()
             self._results -= 1
-            self.delivered += 1
+            self.done += 1
 
         def written() -> None:
             self._written.append(index)

@@ -6,6 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from viva_jax.extras import import_extra
+
 STAGES = ("stage", "upload", "product", "download", "unstage")
 
 
@@ -80,10 +82,7 @@ class Timeline:
         Args:
             path: An image file to write it to as well.
         """
-        try:
-            from matplotlib import pyplot
-        except ImportError as error:
-            raise ImportError('plotting needs Matplotlib: pip install ".[plot]"') from error
+        pyplot = import_extra("matplotlib.pyplot", "plot")
         tracks = self._tracks()
         rows = list(dict.fromkeys(track[:2] for track in tracks))
         figure, axes = pyplot.subplots(figsize=(10, 1 + 0.5 * len(rows)), layout="constrained")
@@ -133,6 +132,8 @@ class Timeline:
                 for span in self._spans_of(stage):
                     if span.device == device:
                         free = next((lane for lane in lanes if lane[-1].end <= span.start), None)
-                        lanes.append([span]) if free is None else free.append(span)
+                        if free is None:
+                            lanes.append(free := [])
+                        free.append(span)
                 tracks += [(stage, device, lane) for lane in lanes]
         return tracks

@@ -60,7 +60,6 @@ def compress(
             tasks.setdefault(keys[-1], Task(name or "the array", leaf, chosen, role))
     results = run_batch(list(tasks.values()), budget)
     done = dict(zip(tasks, results, strict=True))
-    tree = structure.unflatten(
-        done.get(key, leaf) for key, (_, leaf) in zip(keys, pairs, strict=True)
-    )
+    leaves = [done.get(key, leaf) for key, (_, leaf) in zip(keys, pairs, strict=True)]
+    tree = jax.tree.unflatten(structure, leaves)
     return (tree, BatchReport.of(tasks.values(), results, start)) if report else tree

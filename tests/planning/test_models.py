@@ -1,0 +1,81 @@
+import json
+
+import pytest
+
+import viva_jax as vj
+from tests.models.tiny import write_model
+from viva_jax.cli import main
+
+LLAMA_8B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "torch_dtype": "bfloat16",
+}
+
+
+@pytest.fixture
+def llama(tmp_path):
+    """A folder with a config and no weights."""
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("tied", "recipe"),
+    [(False, "int4"), (True, {"*embed*": "int8", "lm_head": "int4", "*.q_proj": "int4"})],
+)
+def test_planned_bytes_are_the_loaded_models(tmp_path, tied, recipe):
+    write_model(tmp_path, tie_word_embeddings=tied, torch_dtype="float32")
+    (row,) = vj.models.plan(tmp_path, recipe, device="H100").rows
+    assert row.weight_bytes == vj.models.load(tmp_path, recipe).nbytes
+
+
+def test_the_cache_and_the_share_that_jax_takes_decide_what_fits(llama):
+    def dense_and_int4(context):
+        plan = vj.models.plan(llama, [None, "int4"], device="RTX 4090", context=context)
+        assert plan.cache_bytes == context * 128 * 1024
+        assert plan.rows[0].weight_bytes == 2 * 8_030_261_248
+        return [(row.fits, row.memory_fraction) for row in plan.rows]
+
+    assert dense_and_int4(4096) == [(True, None), (True, None)]
+    assert dense_and_int4(24576) == [(False, 0.82), (True, None)]
+    assert dense_and_int4(49152) == [(False, None), (True, None)]
+
+
+def test_decoding_is_a_little_slower_than_reading_the_weights(llama):
+    plan = vj.models.plan(llama, [None, "int4"], device="RTX 4090", context=128)
+    embedding = 2 * 128256 * 4096  # of which a token reads one row
+    for row in plan.rows:
+        assert 0.6 < row.tokens_per_second * (row.weight_bytes - embedding) / 1008e9 < 1
+
+
+def test_the_command_prints_a_table_or_json(llama, capsys):
+    words = ["plan", str(llama), "--device", "RTX 4090", "--recipe", "int4", "--context", "24576"]
+    assert main(words) == 0
+    table = capsys.readouterr().out
+    assert "at a fraction of 0.82" in table and "3.00 GiB of KV cache" in table
+    assert main([*words, "--json", "--group-size", "32"]) == 0
+    rows = json.loads(capsys.readouterr().out)["rows"]
+    assert [(row["recipe"], row["fits"]) for row in rows] == [
+        ("bfloat16", False),
+        ("int4/32", True),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--device", "RTX 9090"], "--device: there are no figures for the device 'RTX 9090'"),
+        (["--device", "H100", "--context", "200000"], "use 131072 or fewer"),
+        (["--device", "H100", "--recipe", "int3"], "unknown recipe 'int3'"),
+    ],
+)
+def test_the_command_names_what_is_wrong(llama, capsys, words, message):
+    assert main(["plan", str(llama), *words]) == 1
+    assert message in capsys.readouterr().err

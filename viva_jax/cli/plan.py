@@ -1,0 +1,59 @@
+"""Says which recipes fit a model on a GPU, and about how fast they decode.
+
+Only the model's config is read, and the GPU need not be present.
+"""
+
+import argparse
+import dataclasses
+import json
+
+import viva_jax as vj
+from viva_jax.cli import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model_arguments(parser)
+    parser.add_argument("--device", help='such as "RTX 4090" (default: the present GPU)')
+    parser.add_argument(
+        "--context",
+        type=options.at_least(1),
+        metavar="N",
+        help="tokens in each sequence's KV cache (default: 4096, or the model's limit)",
+    )
+    parser.add_argument(
+        "--batch",
+        type=options.at_least(1),
+        default=1,
+        metavar="N",
+        help="sequences decoded together (default: %(default)s)",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    group = parser.add_argument_group("recipes")
+    group.add_argument(
+        "--recipe",
+        action="append",
+        default=[],
+        help=f"may be repeated (default: the usual ones): {options.RECIPE_HELP}",
+    )
+    options.add_recipe_options(group)
+
+
+def run(args: argparse.Namespace) -> None:
+    recipes = options.read_recipes(args.recipe, args)
+    try:
+        device = vj.device_spec(args.device)
+    except ValueError as error:
+        raise ValueError(f"--device: {error}") from None
+    plan = vj.models.plan(
+        args.model,
+        [None, *recipes] if recipes else None,
+        device=device,
+        context=args.context,
+        batch=args.batch,
+        dtype=args.dtype,
+        revision=args.revision,
+    )
+    if args.json:
+        print(json.dumps(dataclasses.asdict(plan) | {"device": device.name}, indent=2))
+    else:
+        print(plan)

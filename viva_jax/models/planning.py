@@ -1,0 +1,204 @@
+"""Which recipes fit a model on a device, and about how fast they decode, from its config alone."""
+
+import collections
+import dataclasses
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from viva_jax.hardware.devices import JAX_MEMORY_FRACTION, DeviceSpec, device_spec
+from viva_jax.hardware.units import format_bytes
+from viva_jax.models.checks import float_dtype, require_context, require_count
+from viva_jax.models.config import EMBEDDING, HEAD, STAGES, Config, block_prefix
+from viva_jax.models.rules import tensor_recipes
+from viva_jax.models.source import read_config
+from viva_jax.planning.estimate import BANDWIDTH_SHARE, product_time
+from viva_jax.planning.sizes import abstract_weight
+from viva_jax.tables import html_table, text_table
+from viva_jax.weights.batches import tree_bytes
+from viva_jax.weights.recipe import Recipe
+from viva_jax.weights.rules import RecipeSpec, Rules
+from viva_jax.weights.weight import CompressedWeight
+
+DEFAULT_RECIPES = (None, "2:4", "int8", "fp8", "int8+2:4", "nf4", "nvfp4", "int4", "int4+2:4")
+DEFAULT_CONTEXT = 4096
+PROMPT_PIECE = 512
+# A block's norms, rotation, cache update and softmax: about eight kernels with little to do.
+BLOCK_SECONDS = 20e-6
+TABLE, HEAD_WEIGHT = f"{EMBEDDING}.weight", f"{HEAD}.weight"
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One recipe of a `Plan`.
+
+    Attributes:
+        weight_bytes: The loaded model's `nbytes`.
+        total_bytes: With the KV cache and the working memory.
+        fits: Whether that is within what JAX takes by default.
+        memory_fraction: If not, the XLA_PYTHON_CLIENT_MEM_FRACTION that would hold it, or None.
+        tokens_per_second: Over the whole batch, with the cache full.
+    """
+
+    recipe: str
+    weight_bytes: int
+    total_bytes: int
+    fits: bool
+    memory_fraction: float | None
+    tokens_per_second: float
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Plan:
+    """A row for each recipe, and what they have in common. It prints as a table."""
+
+    device: DeviceSpec
+    context: int
+    batch: int
+    cache_bytes: int
+    working_bytes: int
+    rows: tuple[Row, ...]
+
+    def _cells(self) -> list[tuple[str, ...]]:
+        cells: list[tuple[str, ...]] = [("recipe", "weights", "in all", "fits", "tokens/s")]
+        for row in self.rows:
+            raised = row.memory_fraction and f"at a fraction of {row.memory_fraction:.2f}"
+            fits = "yes" if row.fits else raised or "no"
+            speed = "" if fits == "no" else f"{float(f'{row.tokens_per_second:.2g}'):,.0f}"
+            sizes = map(format_bytes, (row.weight_bytes, row.total_bytes))
+            cells.append((row.recipe, *sizes, fits, speed))
+        return cells
+
+    def _notes(self) -> list[str]:
+        spec = self.device
+        return [
+            f"On the {spec.name}, JAX takes {format_bytes(spec.jax_default_bytes)} by default, and "
+            f"{format_bytes(spec.usable_bytes)} are usable.",
+            f"XLA_PYTHON_CLIENT_MEM_FRACTION raises its fraction from {JAX_MEMORY_FRACTION}.",
+            f"Totals include {format_bytes(self.cache_bytes)} of KV cache for {self.batch} x "
+            f"{self.context:,} tokens, and {format_bytes(self.working_bytes)} to work in.",
+            "Speeds are estimates for decoding with the cache full.",
+        ]
+
+    def __repr__(self) -> str:
+        return text_table(self._cells(), "<>><>", ["", *self._notes()])
+
+    def _repr_html_(self) -> str:
+        return html_table(self._cells(), self._notes())
+
+
+def plan(
+    source: str | os.PathLike[str] | Config,
+    recipes: Sequence[RecipeSpec | None] | RecipeSpec | None = None,
+    *,
+    device: Any = None,
+    context: int | None = None,
+    batch: int = 1,
+    dtype: DTypeLike | None = None,
+    revision: str | None = None,
+) -> Plan:
+    """Says which recipes fit on a device and about how fast they decode. It reads no weights.
+
+    Args:
+        source: A folder, a name on the Hugging Face hub, or a `Config`.
+        recipes: One or a list, each as for `load`; by default the model as it is, and the usual.
+        device: As for `device_spec`.
+        context: The tokens that the KV cache holds for each sequence; by default 4096, or the
+            model's own limit if that is less.
+        batch: Sequences decoded together.
+        dtype: Of the weights, the activations and the cache; by default the config's.
+        revision: A branch, tag or commit on the hub.
+    """
+    spec = device_spec(device)
+    require_count("batch", batch)
+    if recipes is None:
+        recipes = DEFAULT_RECIPES
+    listed: Sequence[Any] = recipes if isinstance(recipes, list | tuple) else [recipes]
+    chosen = [None if recipe is None else Rules(recipe) for recipe in listed]
+    config = source if isinstance(source, Config) else read_config(source, revision)
+    context = min(DEFAULT_CONTEXT, config.max_position_embeddings) if context is None else context
+    require_count("context", context)
+    require_context(config, context)
+    kind = float_dtype((config.dtype or "bfloat16") if dtype is None else dtype)
+
+    heads = config.num_hidden_layers * config.num_key_value_heads
+    cache = 2 * batch * context * heads * config.head_dim * kind.itemsize
+    # The most is needed while a piece of the prompt runs: float32 scores, and the MLP's middle.
+    widest = config.num_attention_heads * context + 2 * config.intermediate_size
+    working = 4 * batch * (min(PROMPT_PIECE, context) * widest + config.vocab_size)
+    attention = cache / (BANDWIDTH_SHARE * spec.bandwidth)
+
+    def row(rules: Rules | None) -> Row:
+        by_name = tensor_recipes(config, rules)
+        weights = _weight_bytes(config, by_name, kind)
+        total = weights + cache + working
+        fits = total <= spec.jax_default_bytes
+        fraction = math.ceil(100 * JAX_MEMORY_FRACTION * total / spec.jax_default_bytes) / 100
+        seconds = attention + _product_seconds(config, by_name, kind, spec, batch)
+        return Row(
+            kind.name if rules is None else _label(rules),
+            weights,
+            total,
+            fits,
+            fraction if not fits and total <= spec.usable_bytes else None,
+            batch / (seconds + config.num_hidden_layers * BLOCK_SECONDS),
+        )
+
+    return Plan(spec, context, batch, cache, working, tuple(map(row, chosen)))
+
+
+def _products(config: Config, recipes: dict[str, Recipe]) -> collections.Counter[Any]:
+    """Counts the blocks' products by shape and recipe. A stage's layers join if they are alike."""
+    shapes, found = config.block_linears(), collections.Counter[Any]()
+    for index in range(config.num_hidden_layers):
+        for layers in STAGES.values():
+            widths = collections.Counter[Recipe | None]()
+            for layer in layers:
+                widths[recipes.get(f"{block_prefix(index)}{layer}.weight")] += shapes[layer][1]
+            found.update(((shapes[layers[0]][0], n), recipe) for recipe, n in widths.items())
+    return found
+
+
+def _weight_bytes(config: Config, recipes: dict[str, Recipe], dtype: jnp.dtype) -> int:
+    shapes = config.tensor_shapes()
+    if HEAD_WEIGHT in recipes:
+        shapes[HEAD_WEIGHT] = shapes[TABLE][::-1]
+    return sum(
+        tree_bytes(abstract_weight(shape, recipes.get(name), dtype, 1 if name == TABLE else None))
+        for name, shape in shapes.items()
+    )
+
+
+def _product_seconds(
+    config: Config, recipes: dict[str, Recipe], dtype: jnp.dtype, spec: DeviceSpec, batch: int
+) -> float:
+    tied = config.tie_word_embeddings and HEAD_WEIGHT not in recipes
+    products = _products(config, recipes)
+    head = (config.hidden_size, config.vocab_size), recipes.get(TABLE if tied else HEAD_WEIGHT)
+    products[head] += 1
+    seconds = 0.0
+    for (shape, recipe), times in products.items():
+        weight = abstract_weight(shape, recipe, dtype)
+        # Layers round float32 inputs to bfloat16 for the kernels.
+        rounded = isinstance(weight, CompressedWeight) and dtype == jnp.float32
+        inputs = jnp.dtype(jnp.bfloat16) if rounded else dtype
+        seconds += times * product_time(spec, weight, batch, inputs).seconds
+    return seconds
+
+
+def _label(rules: Rules) -> str:
+    def name(recipe: Recipe | None) -> str:
+        if recipe is None:
+            return "as it is"
+        format = f"{recipe.format}/{recipe.group_size}" if recipe.group_size else recipe.format
+        words = ["+".join(filter(None, (format, recipe.sparsity)))]
+        words += [] if recipe.symmetric else ["asymmetric"]
+        return " ".join(words + [f"with {recipe.input_format} inputs"] * bool(recipe.input_format))
+
+    if list(rules.rules) == ["*"]:
+        return name(rules.rules["*"])
+    return ", ".join(f"{pattern}: {name(recipe)}" for pattern, recipe in rules.rules.items())
