@@ -256,10 +256,18 @@ assert used() == [0, 0, 0, 1, 1, 2, 2]
 assert used(devices=jax.devices()[1:]) == [1] * 4 + [2] * 3
 with jax.default_device(jax.devices()[2]):
     assert used() == [2] * 7
+
+a, rows, options = a[:96], jax.P("rows"), {"chunk_shape": (8, 4)}
+with jax.set_mesh(jax.make_mesh((3,), ("rows",))):
+    sharded, replicated = jax.device_put((a, b), (rows, jax.P()))
+    np.testing.assert_array_equal(vj.stream_gemm(sharded, replicated, **options), a[:, ::-1])
+    local = jax.shard_map(lambda a, b: vj.stream_gemm(a, b, **options), out_specs=rows)
+    np.testing.assert_array_equal(jax.jit(local)(sharded, replicated), a[:, ::-1])
+    np.testing.assert_raises_regex(ValueError, "shard_map", jax.jit(vj.stream_gemm), sharded, b)
 """
 
 
-def test_several_devices_share_the_chunks(pytestconfig):
+def test_several_devices_share_the_chunks_and_meshes_work(pytestconfig):
     command = [sys.executable, "-c", SEVERAL_DEVICES]
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

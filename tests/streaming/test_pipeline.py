@@ -131,6 +131,7 @@ def test_the_driver_copies_pinned_jax_arrays_directly():
 
 
 def assert_only_completed_is_written(out, failure):
+    assert failure.out is out
     final = np.zeros(out.shape, bool)
     for region in failure.completed:
         final[region] = True

@@ -77,12 +77,12 @@ class Feed:
 
 
 def locate(array: Any, platform: str) -> Any:
-    """Returns an array in the memory of the platform's devices as it is, and any other as NumPy."""
+    """Keeps an array that lies whole on a device of the platform, and gives others as NumPy."""
     if not isinstance(array, jax.Array):
         return np.asarray(array)
     here = all(device.platform == platform for device in array.devices())
-    if here and not in_host_memory(array):
-        return array
+    if here and array.is_fully_replicated and not in_host_memory(array):
+        return array.addressable_data(0)
     view = host_view(array)
     return np.asarray(array) if view is None else view
 

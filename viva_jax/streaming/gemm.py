@@ -79,8 +79,8 @@ def stream_gemm(
     Raises:
         TypeError: If an operand does not hold floats.
         ValueError: If shapes differ, `out` overlaps an input, or no chunk fits the budget.
-            Any exception that ends a run, `KeyboardInterrupt` too, gets a note and a
-            `completed` list of the `(rows, columns)` slices of `out` that are final.
+            Any exception that ends a run, `KeyboardInterrupt` too, gets a note, the result so
+            far as `out`, and as `completed` the `(rows, columns)` slices of it that are final.
     """
     options = read_options(activation, compute_dtype, out_dtype, backend)
     operands = read_operands(a, b, c, bias, alpha, beta, out, *options)
@@ -102,15 +102,15 @@ def stream_gemm(
     view = writable_view(result, operands)
     if view.size:
         operands = operands.map(functools.partial(locate, platform=devices[0].platform))
-        # An enclosing jit, whose tracers are no operands here, must not stage the chunks out.
-        with jax.core.eval_context():
+        # Chunks run at once and on one device each, whatever jit or mesh encloses this call.
+        with jax.core.eval_context(), jax.set_mesh(None):
             job = fit(dataclasses.replace(operands, out=view), request, budget, devices)
             written: list[Extent] = []
             try:
                 with reporter(progress) as report:
                     pipeline.run(job, devices, written, report, timeline)
             except BaseException as failure:
-                annotate(failure, written, job.tiling)
+                annotate(failure, result, written, job.tiling)
                 raise
             finally:
                 hosts.forget_copy(result)

@@ -82,7 +82,11 @@ class Job:
 
 def fit(operands: Operands, request: Request, budget: int, devices: Sequence[Any]) -> Job:
     """Returns the quickest job that the compiler confirms to fit the budget."""
-    problem = operands.problem(lambda array: isinstance(array, jax.Array), len(devices))
+
+    def is_resident(array: Any) -> bool:
+        return isinstance(array, jax.Array) and array.devices() <= set(devices)
+
+    problem = operands.problem(is_resident, len(devices))
     caution = 1.0
     while tiling := tilings.fastest(problem, request, int(budget * HEADROOM), caution):
         job = Job(operands, tiling)

@@ -47,17 +47,17 @@ def _bar() -> Any:
     return progress.Progress(*columns, console=console.Console(stderr=True))
 
 
-def annotate(failure: BaseException, written: list[Extent], tiling: Tiling) -> None:
-    """Gives an exception a note, and a `completed` list of the `(rows, columns)` that are final."""
+def annotate(failure: BaseException, out: Any, written: list[Extent], tiling: Tiling) -> None:
+    """Gives an exception a note, the result so far, and the slices of it that are final."""
     regions = _regions(written, tiling)
-    failure.completed = regions  # type: ignore[attr-defined]
+    vars(failure).update(out=out, completed=regions)
     names = [f"out[{r.start}:{r.stop}, {c.start}:{c.stop}]" for r, c in regions[:NAMED_REGIONS]]
     if len(regions) > NAMED_REGIONS:
         names.append(f"{len(regions) - NAMED_REGIONS} more regions")
     failure.add_note(
         f"stream_gemm stopped after {len(written)} of {tiling.counts.rows * tiling.counts.columns} "
         f"chunks. Complete: {', '.join(names) or 'no part of out'}. "
-        "This exception's `completed` lists the slices."
+        "This exception holds `out`, and those slices as `completed`."
     )
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from viva_jax.hardware.memory import in_host_memory
+from viva_jax.ops.varying import vary_like
 from viva_jax.streaming import tiling as tilings
 from viva_jax.streaming.feeds import Feed
 from viva_jax.streaming.job import Job, too_small
@@ -19,9 +20,13 @@ from viva_jax.weights.layout import TILE
 def stream_traced(operands: Operands, request: Request, budget: int) -> jax.Array:
     """Traces the product chunk by chunk. A last chunk is moved back, so as to be whole."""
     operands = operands.map(lambda x: x if isinstance(x, jax.core.Tracer) else jnp.asarray(x))
+    for name, operand in operands.inputs.items():
+        if any(any(jax.typeof(leaf).sharding.spec) for leaf in jax.tree.leaves(operand)):
+            raise ValueError(f"{name} is sharded; call stream_gemm inside jax.shard_map")
     on_host = any(map(in_host_memory, jax.tree.leaves(operands.inputs)))
     home = jax.memory.Space.Host if on_host else jax.memory.Space.Device
     out = jax.device_put(lax.empty(operands.out.shape, operands.out.dtype), home)
+    out = vary_like(out, (operands.inputs, operands.alpha, operands.beta))
     if not out.size:
         return out
     job = Job(operands, _choose(operands, request, budget))
