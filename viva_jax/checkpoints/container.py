@@ -71,6 +71,12 @@ class Tensor:
                 raise OSError(f"{self.file} changed before {self.name!r} was read; open it again")
         return data.view(self.spec.dtype).reshape(self.spec.shape)
 
+    def rows(self, start: int, stop: int) -> "Tensor":
+        """A slice along the first axis."""
+        shape, dtype = self.spec
+        offset, spec = Spec((start, *shape[1:]), dtype), Spec((stop - start, *shape[1:]), dtype)
+        return dataclasses.replace(self, spec=spec, start=self.start + offset.nbytes)
+
     def error(self, problem: str) -> ValueError:
         return ValueError(f"{self.file}: tensor {brief(self.name)} {problem}")
 

@@ -21,6 +21,7 @@ class Entry:
         fetch: Reads it: an array stays on the host, and a compressed weight is packed.
         encoding: None for a plain array.
         axes: Those of a compressed weight.
+        transposed: Whether a plain array is the transpose of its tensor.
     """
 
     shape: tuple[int, ...]
@@ -29,6 +30,7 @@ class Entry:
     fetch: Callable[[], Any]
     encoding: Encoding | None = None
     axes: Axes = dataclasses.field(default_factory=Axes)
+    transposed: bool = False
 
     @property
     def compressed(self) -> bool:
@@ -47,7 +49,7 @@ class Entry:
 def dense_entry(tensor: Tensor, *, transpose: bool = False) -> Entry:
     shape, dtype = tensor.spec
     if transpose:  # a view: `device_put` transposes faster than NumPy
-        return Entry(shape[::-1], dtype, (tensor,), lambda: tensor.read().T)
+        return Entry(shape[::-1], dtype, (tensor,), lambda: tensor.read().T, transposed=True)
     return Entry(shape, dtype, (tensor,), tensor.read)
 
 

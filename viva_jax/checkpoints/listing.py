@@ -1,13 +1,13 @@
 """What a checkpoint holds, from its headers."""
 
 import dataclasses
-import html
 import os
 import re
 
 from viva_jax.checkpoints.entries import Entry, describe
 from viva_jax.checkpoints.reader import Checkpoint
 from viva_jax.hardware.units import format_bytes
+from viva_jax.tables import html_table, text_table
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,17 +45,10 @@ class Listing:
         return [("tensor", "format", "shape", "size"), *rows, total]
 
     def __repr__(self) -> str:
-        cells = self._cells()
-        a, b, c, d = (max(map(len, column)) for column in zip(*cells, strict=True))
-        return "\n".join(f"{r[0]:<{a}}  {r[1]:<{b}}  {r[2]:<{c}}  {r[3]:>{d}}" for r in cells)
+        return text_table(self._cells(), "<<<>")
 
     def _repr_html_(self) -> str:
-        rows = (
-            "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row)
-            for index, row in enumerate(self._cells())
-            for tag in ["td" if index else "th"]
-        )
-        return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
+        return html_table(self._cells())
 
 
 def inspect(source: str | os.PathLike[str], *, revision: str | None = None) -> Listing:

@@ -13,11 +13,14 @@ from viva_jax.checkpoints.container import read_header
 from viva_jax.checkpoints.documents import Fields, read_json
 from viva_jax.checkpoints.entries import Entry
 from viva_jax.checkpoints.foreign import foreign_entries
+from viva_jax.checkpoints.importers.layers import is_table
 from viva_jax.checkpoints.native import SavedTree, is_native
 from viva_jax.checkpoints.placement import Placement, place
 from viva_jax.checkpoints.sources import CONFIG, Source
 from viva_jax.checkpoints.trees import label
 from viva_jax.weights.parts import pack, unpack
+from viva_jax.weights.recipe import Recipe
+from viva_jax.weights.slabs import compress_in_slabs
 from viva_jax.weights.weight import FLOAT_DTYPES, CompressedWeight
 
 
@@ -69,6 +72,22 @@ class Checkpoint:
         if entry.compressed:
             return place(lambda: _with_dtype(entry.fetch(), target), sharding, name)
         return jnp.asarray(place(entry.fetch, sharding, name), target)
+
+    def compress(
+        self, name: str, recipe: Recipe, dtype: DTypeLike | None = None, *, as_head: bool = False
+    ) -> Any:
+        """Applies a recipe to a dense matrix while reading it, so that it is never whole.
+
+        With `as_head`, an embedding becomes the `[width, vocabulary]` kernel that is tied to it.
+        """
+        entry, table = self.entries[name], is_table(name)
+        whole = None if table or entry.transposed else entry.fetch().T  # as we store it, [in, out]
+
+        def read(start: int, stop: int) -> Any:
+            return entry.tensors[0].rows(start, stop).read() if whole is None else whole[start:stop]
+
+        shape, out_axis = (entry.shape[::-1], 1) if as_head else (entry.shape, int(not table))
+        return compress_in_slabs(read, shape, recipe, dtype=dtype, out_axis=out_axis, name=name)
 
 
 def import_weights(
