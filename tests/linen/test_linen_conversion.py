@@ -1,3 +1,5 @@
+import weakref
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -13,11 +15,7 @@ X = np.random.default_rng(0).normal(size=(2, 3, 64)).astype(np.float32)
 BIAS = {"bias_init": nn.initializers.normal(1.0)}
 EXACT = {"compute_dtype": jnp.float32}
 
-
-@pytest.fixture(autouse=True)
-def full_precision():
-    with jax.default_matmul_precision("highest"):
-        yield
+pytestmark = pytest.mark.usefixtures("full_precision")
 
 
 class Block(nn.Module):
@@ -127,7 +125,16 @@ def test_the_optimizer_sees_only_the_bias():
     fast, small = vj.linen.compress(nn.Dense(64), nn.Dense(64).init(KEY, X), "int8", X)
     grads = jax.grad(lambda p: fast.apply(small | {"params": p}, X).sum())(small["params"])
     np.testing.assert_array_equal(grads["bias"], 6)
+    with pytest.raises(ValueError, match="'compressed'"):
+        fast.apply({"params": small["params"]}, X)
     assert {a.shape for a in jax.tree.leaves(optax.adamw(0.1).init(grads))} == {(), (64,)}
+
+
+def test_in_place_lets_go_of_the_dense_kernel():
+    variables = nn.Dense(64).init(KEY, X)
+    dense = weakref.ref(variables["params"]["kernel"])
+    vj.linen.compress(nn.Dense(64), variables, "int8", X, inplace=True)
+    assert variables["compressed"]["kernel"].format == "int8" and dense() is None
 
 
 def test_mutable_collections_come_back_as_they_went_in():
@@ -140,6 +147,12 @@ def test_mutable_collections_come_back_as_they_went_in():
 def test_a_stack_along_another_axis_is_refused_with_its_reason():
     model = nn.vmap(nn.Dense, variable_axes={"params": 1}, split_rngs={"params": True})(16)
     with pytest.raises(ValueError, match="stacked along an axis other than the first"):
+        vj.linen.compress(model, jax.eval_shape(model.init, KEY, X), "int8", X)
+
+
+def test_a_kernel_that_is_normalized_at_every_call_is_refused_with_its_reason():
+    model = nn.WeightNorm(nn.Dense(16))
+    with pytest.raises(ValueError, match="WeightNorm rescales it"):
         vj.linen.compress(model, jax.eval_shape(model.init, KEY, X), "int8", X)
 
 

@@ -9,69 +9,11 @@ import pytest
 from flax import nnx
 
 import viva_jax as vj
+from tests.nn.stock import EXACT, IDS, Holder, Transformer, X, call, close, normal, options
 from viva_jax.nn import editing, products
 from viva_jax.nn.finding import find_layers
 
-IDS = np.arange(10).reshape(2, 5)
-X = np.random.default_rng(0).normal(size=(2, 3, 64)).astype(np.float32)
-EXACT = {"compute_dtype": jnp.float32}
-
-
-def normal(key, shape, dtype):
-    """Costs no compilation, unlike JAX's own initializers."""
-    seed = np.asarray(jax.random.key_data(key))
-    return jnp.asarray(np.random.default_rng(seed).normal(size=shape) / 8, dtype)
-
-
-def options(seed=0):
-    return {"kernel_init": normal, "bias_init": normal, "rngs": nnx.Rngs(seed)}
-
-
-@pytest.fixture(autouse=True)
-def full_precision():
-    with jax.default_matmul_precision("highest"):
-        yield
-
-
-class Block(nnx.Module):
-    def __init__(self, seed):
-        self.norm = nnx.LayerNorm(64, rngs=nnx.Rngs(0))
-        self.attention = nnx.MultiHeadAttention(4, 64, decode=False, **options(seed))
-        self.up = nnx.Linear(64, 64, **options(seed + 10))
-        self.down = nnx.Einsum("...f,df->...d", (64, 64), (64,), **options(seed + 20))
-
-    def __call__(self, x):
-        x += self.attention(self.norm(x))
-        return x + self.down(nnx.gelu(self.up(x)))
-
-
-class Transformer(nnx.Module):
-    def __init__(self):
-        self.embed = nnx.Embed(64, 64, embedding_init=normal, rngs=nnx.Rngs(9))
-        self.blocks = jax.tree.map(lambda *leaves: jnp.stack(leaves), Block(0), Block(1))
-
-    def __call__(self, ids):
-        @nnx.scan(in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
-        @nnx.remat
-        def run(x, block):
-            return block(x)
-
-        return self.embed.attend(run(self.embed(ids), self.blocks))
-
-
-class Holder(nnx.Module):
-    def __init__(self, **children):
-        for name, child in children.items():
-            setattr(self, name, child)
-
-
-@nnx.jit
-def call(model, x):
-    return model(x)
-
-
-def close(actual, expected):
-    np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)
+pytestmark = pytest.mark.usefixtures("full_precision")
 
 
 def with_decompressed_weights(original, compressed):
@@ -173,7 +115,8 @@ def test_an_embedding_and_its_tied_head_wait_for_a_rule_that_names_them():
     head = nnx.Einsum("...d,vd->...v", (64, 64), **options())
     head.kernel = embed.embedding
     model = Holder(embed=embed, head=head)
-    assert "no rule names" in notes(model, "int8")["embed"]
+    with pytest.raises(ValueError, match="an embedding, which no rule names"):
+        vj.nn.compress(model, "int8")
     small = vj.nn.compress(model, {"*head*": "int8"}, **EXACT)
     assert small.head.kernel is small.embed.embedding
     table = vj.decompress(small.embed.embedding[...])
@@ -204,6 +147,7 @@ def test_layers_that_cannot_take_a_compressed_kernel_are_skipped_with_a_reason()
     twin = nnx.Einsum("bd,fd->bf", (64, 64), **options())
     twin.kernel = transposed.kernel
     model = Holder(
+        normed=nnx.WeightNorm(nnx.Linear(64, 64, **options()), rngs=nnx.Rngs(0)),
         fine=nnx.Linear(64, 64, **options()),
         conv=nnx.Conv(4, 4, 3, **options()),
         direct=Direct(64, 64, **options()),
@@ -219,6 +163,7 @@ def test_layers_that_cannot_take_a_compressed_kernel_are_skipped_with_a_reason()
         found = notes(model, "int8")
     assert found == {
         "fine": "",
+        "normed/layer_instance": "WeightNorm rescales it",
         "conv": "Conv is not a linear layer",
         "direct": "Direct.__call__ reads the weight itself",
         "hooked": "it has a dot_general of its own",

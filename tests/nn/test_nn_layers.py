@@ -9,11 +9,7 @@ import viva_jax as vj
 X = np.random.default_rng(0).normal(size=(2, 3, 64)).astype(np.float32)
 ONES = nnx.initializers.ones
 
-
-@pytest.fixture(autouse=True)
-def full_precision():
-    with jax.default_matmul_precision("highest"):
-        yield
+pytestmark = pytest.mark.usefixtures("full_precision")
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,7 @@ def compress(
     recipe: RecipeSpec,
     *args: Any,
     calibration: Iterable[Any] | None = None,
+    inplace: bool = False,
     compute_dtype: DTypeLike | None = None,
     backend: str | None = None,
     report: Callable[[Summary], Any] | None = None,
@@ -45,44 +46,50 @@ def compress(
         recipe: A `Recipe`, a short name such as "int4", or rules by path.
         *args: An example of the model's inputs, as for `apply`; shapes will do. The call is
             traced to find the layers, and those that it does not reach stay dense.
-        calibration: As in `viva_jax.nn.compress`, and so are the next three.
-        compute_dtype: What compressed layers round their inputs to.
+        calibration: Batches of the model's inputs, for a recipe whose method needs data.
+        inplace: Changes `variables` too, which lets go of each dense kernel as it is replaced.
+        compute_dtype: What compressed layers round their inputs to, as in `viva_jax.nn.compress`.
         backend: "auto", "pallas" or "xla".
         report: Called with a `Summary`; `print` will do.
         **kwargs: For `apply`, such as `method` or `train=False`.
     """
     options, rules = layer_options(compute_dtype, backend), Rules(recipe)
     layers = find_layers(model, variables, *args, **kwargs)
+    if inplace and not isinstance(variables, dict):
+        raise TypeError(f"inplace=True needs a dict of variables, not a {type(variables).__name__}")
     jobs, skipped = selection.select(layers, rules)
     selection.check_jobs(jobs, calibration)
     conversion = editing.conversion_of(model)
     wrappers = dict(conversion.wrappers)
     for layer, _ in jobs:
         selection.require_no_adapter(layer, wrappers.pop(layer.paths[0], None))
+    interceptor = dataclasses.replace(conversion.interceptor, **options)
+    model = editing.converted(model, editing.Conversion(interceptor, tuple(wrappers.items())))
+    weights, by_path = flat_weights(variables), {layer.path: layer for layer in layers}
 
     def observed(observer: Any, paths: Any) -> Callable[..., Any]:
+        """The model as it stands: some methods fit each layer to those compressed before it."""
         watched = editing.observe(model, layers, observer, paths)
-        return functools.partial(watched.apply, variables, **kwargs)
+        return functools.partial(watched.apply, with_weights(variables, weights), **kwargs)
 
     def calibrate(jobs: list[Job]) -> Iterable[Result]:
         from viva_jax.nn.calibrate import calibrate
 
         return calibrate(observed, jobs, calibration)
 
-    weights, by_path = flat_weights(variables), {layer.path: layer for layer in layers}
     rows = {path: row_of(layer, note=skipped.get(path)) for path, layer in by_path.items()}
     for path, weight, note in selection.compress_jobs(jobs, calibrate):
         layer = by_path[path]
-        key = tuple(layer.paths[0].split("/"))
-        weights[key] = boxed(weight, weights[key])
         original = layer.kernel if report else None
-        rows[path] = row_of(dataclasses.replace(layer, kernel=weight), original, note or "")
+        key = tuple(layer.paths[0].split("/"))
+        weights[key], layer.kernel = boxed(weight, weights[key]), weight
+        rows[path] = row_of(layer, original, note or "")
+        if inplace and isinstance(variables, dict):
+            variables.update(with_weights(variables, weights))
     if report is not None:
-        notes = compute_notes(map(unboxed, weights.values()), compute_dtype)
+        notes = compute_notes((layer.kernel for layer in layers), compute_dtype)
         report(Summary(tuple(rows.values()), notes))
-    interceptor = dataclasses.replace(conversion.interceptor, **options)
-    conversion = editing.Conversion(interceptor, tuple(wrappers.items()))
-    return editing.converted(model, conversion), with_weights(variables, weights)
+    return model, with_weights(variables, weights)
 
 
 def decompress(variables: Mapping[str, Any]) -> dict[str, Any]:

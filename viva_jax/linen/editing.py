@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import linen, traverse_util
+from flax import errors, linen, traverse_util
 from jax.typing import DTypeLike
 
 from viva_jax.linen import layers as own
@@ -171,8 +171,16 @@ def with_wrappers(model: Any, wrappers: Mapping[str, Wrapper], **options: Any) -
 
 def _subclass(kind: Any, conversion: Conversion) -> type:
     def apply(self: Any, variables: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        with intercepting(conversion.interceptor, conversion.interceptor):
-            result = kind.apply(self, conversion.merged(variables), *args, **kwargs)
+        try:
+            with intercepting(conversion.interceptor, conversion.interceptor):
+                result = kind.apply(self, conversion.merged(variables), *args, **kwargs)
+        except (errors.ScopeParamNotFoundError, errors.ScopeCollectionNotFound) as error:
+            if COMPRESSED in variables:
+                raise
+            raise ValueError(
+                "a parameter is missing; a compressed model's kernels are in the collection "
+                f"{COMPRESSED!r}, so pass that along with 'params'"
+            ) from error
         if kwargs.get("mutable", False) is False or "params" not in result[1]:
             return result
         # The model was free to change its parameters, so they come back; undo the merging.

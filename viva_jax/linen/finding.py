@@ -26,19 +26,27 @@ def find_layers(
         )
     weights = {"/".join(path): unboxed(w) for path, w in flat_weights(variables).items()}
     found: dict[str, Layer] = {}
+    callers: list[linen.Module] = []
 
     def record(call: Any, args: tuple, kwargs: dict, context: Any) -> Any:
+        callers.append(context.module)
         result = call(*args, **kwargs)
+        callers.pop()
         layer = _describe(context, args, kwargs, weights)
         if layer is not None:
             first = found.setdefault(layer.paths[0], layer)
+            for caller in callers:
+                if isinstance(caller, linen.WeightNorm | linen.SpectralNorm):
+                    first.obstacle = finding.rescaled_by(caller)
             if (first.in_axis, first.out_axis) != (layer.in_axis, layer.out_axis):
                 first.obstacle = "its calls sum over different axes"
         return result
 
     _trace(model, variables, args, kwargs, record)
     reason = "no linear layer used it in the example call"
-    layers = (found.get(p) or finding.other_layer(p, w, reason) for p, w in weights.items())
+    layers = [found.get(p) or finding.other_layer(p, w, reason) for p, w in weights.items()]
+    weights.clear()  # JAX's caches may keep `record`, and must not keep the dense kernels with it
+    found.clear()
     return [layer for layer in layers if layer is not None]
 
 

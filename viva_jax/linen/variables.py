@@ -21,11 +21,12 @@ class PartitionedWeight(linen.Partitioned):
         return self.value
 
     def get_partition_spec(self) -> Any:
-        return leaf_shardings(self.value, super().get_partition_spec())
+        """A spec for each leaf, in a box like this one, so that the two trees match."""
+        return self.replace_boxed(leaf_shardings(self.value, super().get_partition_spec()))
 
     def get_sharding(self, mesh: jax.sharding.Mesh) -> Any:
-        spec = super().get_partition_spec()
-        return leaf_shardings(self.value, jax.sharding.NamedSharding(mesh, spec))
+        sharding = jax.sharding.NamedSharding(mesh, super().get_partition_spec())
+        return self.replace_boxed(leaf_shardings(self.value, sharding))
 
 
 def unboxed(value: Any) -> Any:

@@ -95,7 +95,7 @@ def summary(model: nnx.Module, original: nnx.Module | None = None) -> Summary:
         raise ValueError("model and original have no layer in common")
     asked = (hooks.compute_dtype_of(a.holders[0][0]) for a in layers if a.holders)
     return Summary(
-        tuple(row_of(layer, before.get(layer.path)) for layer in layers),
+        tuple(row_of(layer, before.get(layer.path), _remark(layer)) for layer in layers),
         compute_notes(
             (layer.kernel for layer in layers), next((d for d in asked if d is not None), None)
         ),
@@ -114,6 +114,11 @@ def find_layers_for(model: Any, rules: Rules) -> tuple[list[Layer], Rules]:
     if hasattr(model, "resolve_rules"):
         rules = Rules(model.resolve_rules(rules))
     return find_layers(model), rules
+
+
+def _remark(layer: Layer) -> str | None:
+    variable = editing.variable_of(layer) if layer.holders else None
+    return variable.remark if isinstance(variable, hooks.KernelModule) else None
 
 
 def _separate_layers(model: nnx.Module) -> list[Layer]:

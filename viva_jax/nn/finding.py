@@ -72,7 +72,19 @@ def find_layers(model: nnx.Module) -> list[Layer]:
     uses: dict[int, list[tuple[str, Any, str, Any]]] = {}
     for path, holder, name, value in _attributes(model, "", ()):
         uses.setdefault(id(value), []).append((path, holder, name, value))
-    return [layer for group in uses.values() if (layer := _merge(group)) is not None]
+    layers = [layer for group in uses.values() if (layer := _merge(group)) is not None]
+    for _, module in nnx.iter_modules(model, graph=True):
+        if isinstance(module, nnx.WeightNorm | nnx.SpectralNorm):
+            inside = {id(inner) for _, inner in nnx.iter_modules(module, graph=True)}
+            for layer in layers:
+                if any(id(holder) in inside for holder, _ in layer.holders):
+                    layer.obstacle = rescaled_by(module)
+    return layers
+
+
+def rescaled_by(module: Any) -> str:
+    """The obstacle for a kernel inside a module that normalizes its parameters at every call."""
+    return f"{type(module).__name__} rescales it"
 
 
 def require_module(model: Any) -> None:

@@ -6,6 +6,7 @@ A layer keeps its class and its attributes. Only its `promote_dtype`, `dot_gener
 
 import dataclasses
 import functools
+import inspect
 from typing import Any, ClassVar
 
 import jax
@@ -37,6 +38,11 @@ class KernelModule(nnx.Module):
         if key is not ...:
             raise TypeError(f"a kernel inside {type(self).__name__} can only be read whole")
         return self.wrapped()
+
+    @property
+    def remark(self) -> str:
+        """What a summary says of the layer."""
+        raise NotImplementedError
 
     def wrapped(self) -> Wrapped:
         """What the layer multiplies by."""
@@ -89,8 +95,8 @@ def obstacle(module: Any) -> str | None:
     for kind in type(module).__mro__:
         if kind.__module__.split(".")[0] in ("flax", "viva_jax"):
             continue
-        for name in ("__call__", "attend"):
-            code = getattr(vars(kind).get(name), "__code__", None)
+        for name in sorted({"__call__", "attend"} & set(vars(kind))):
+            code = getattr(inspect.unwrap(vars(kind)[name]), "__code__", None)
             if code is not None and {"kernel", "embedding"} & set(code.co_names):
                 return f"{kind.__name__}.{name} reads the weight itself"
     for name in ("dot_general", "dot_general_cls", "einsum_op"):

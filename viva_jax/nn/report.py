@@ -1,7 +1,6 @@
 """The table of a model's layers: recipe, size and error, or why one stayed dense."""
 
 import dataclasses
-import html
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -13,6 +12,7 @@ from jax.typing import DTypeLike
 from viva_jax.nn import products
 from viva_jax.nn.finding import Layer
 from viva_jax.nn.selection import UNNAMED_EMBEDDING
+from viva_jax.tables import html_table, text_table
 from viva_jax.weights.quantize import decompress
 from viva_jax.weights.stats import compression_stats
 from viva_jax.weights.weight import CompressedWeight
@@ -70,22 +70,10 @@ class Summary:
         ]
 
     def __repr__(self) -> str:
-        cells = self._cells()
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        lines = (
-            "  ".join(f"{c:{side}{w}}" for c, side, w in zip(row, "<<<>>><", widths, strict=True))
-            for row in cells
-        )
-        return "\n".join([*map(str.rstrip, lines), *self.notes])
+        return text_table(self._cells(), "<<<>>><", self.notes)
 
     def _repr_html_(self) -> str:
-        rows = (
-            "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row)
-            for i, row in enumerate(self._cells())
-            for tag in ["td" if i else "th"]
-        )
-        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
-        return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>{notes}"
+        return html_table(self._cells(), self.notes)
 
 
 def row_of(layer: Layer, original: Any = None, note: str | None = None) -> Row:

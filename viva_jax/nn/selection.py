@@ -46,7 +46,7 @@ def select(layers: Sequence[Layer], rules: Rules) -> tuple[list[Job], dict[str, 
                 blocked.append(layer.path)
         else:
             jobs.append((layer, recipe))
-    if not jobs and all(layer.obstacle for layer in layers):
+    if not jobs and all(a.obstacle or skipped[a.path] == UNNAMED_EMBEDDING for a in layers):
         raise ValueError(f"no layer can be changed: {_listed(list(skipped), skipped)}")
     if blocked:
         warnings.warn(f"some layers stay as they are: {_listed(blocked, skipped)}", stacklevel=4)

@@ -64,6 +64,6 @@ def abstract_on(weight: Any, sharding: jax.sharding.Sharding | None) -> Any:
 def holding(weight: CompressedWeight | jax.Array, like: nnx.Variable) -> nnx.Variable:
     """A new variable for `weight`, with the annotations of `like`."""
     if isinstance(weight, CompressedWeight):
-        return Compressed.from_metadata(weight, like.get_metadata())
+        return Compressed.from_metadata(weight, like.get_metadata() | {"ref": False})
     kind = nnx.Param if isinstance(like, Compressed) else type(like)
     return kind.from_metadata(weight, like.get_metadata())

@@ -31,6 +31,10 @@ class Adapter(KernelModule):
         self.lora_b = nnx.LoRAParam(b)
         self.scale = scale
 
+    @property
+    def remark(self) -> str:
+        return f"with an adapter of rank {self.lora_a.shape[-1]}"
+
     def wrapped(self) -> LowRank:
         return LowRank(self.base[...], self.lora_a[...], self.lora_b[...], self.scale)
 

@@ -87,6 +87,10 @@ class QuantizationAware(KernelModule):
         self.base = base
         self.recipe = recipe
 
+    @property
+    def remark(self) -> str:
+        return "trains for " + "+".join(filter(None, (self.recipe.format, self.recipe.sparsity)))
+
     def wrapped(self) -> Wrapped:
         return FakeQuantized(self.base[...], self.recipe)
 

@@ -174,7 +174,7 @@ def _shrink(share: jax.Array, last: jax.Array, w: jax.Array, mask: jax.Array) ->
 
 
 def _inner(optimizer: Any) -> optax.GradientTransformationExtraArgs:
-    if not isinstance(optimizer, optax.GradientTransformation):
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer must be one of Optax's, such as adamw(1e-3), not {optimizer!r}")
     return optax.with_extra_args_support(optimizer)
 

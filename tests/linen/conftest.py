@@ -1,0 +1,1 @@
+from tests.nn.stock import full_precision  # noqa: F401
