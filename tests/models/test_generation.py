@@ -46,13 +46,14 @@ def test_padding_on_either_side_changes_nothing(model):
     assert results == generate(model, PROMPTS, max_new_tokens=12)
 
 
-def test_a_long_prompt_runs_in_pieces_and_steps_may_overshoot_the_cache(model, monkeypatch):
+def test_the_gpus_loop_on_a_prompt_in_pieces_and_a_full_cache(model, monkeypatch):
     monkeypatch.setattr(decoding, "PROMPT_LENGTHS", (64,))
     monkeypatch.setattr(decoding, "on_cpu", lambda: False)
-    prompts = [np.random.default_rng(0).integers(0, 256, 150).tolist(), [3]]
-    for prompt, new in zip(prompts, generate(model, prompts, max_new_tokens=64), strict=True):
-        assert len(new) == 64  # 192 + 64 slots fill the cache, and 8 does not divide 63
-        assert_greedy(model, prompt, new)
+    monkeypatch.setattr(decoding, "_on_host", lambda _: False)
+    prompt = np.random.default_rng(0).integers(0, 256, 150).tolist()
+    new = generate(model, prompt, max_new_tokens=64)
+    assert len(new) == 64  # 192 + 64 slots fill the cache, and 8 does not divide 63
+    assert_greedy(model, prompt, new)
 
 
 def test_a_row_ends_at_its_own_stop_token(model):

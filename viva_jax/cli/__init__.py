@@ -14,6 +14,7 @@ import importlib
 import importlib.metadata
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 COMMANDS = {
@@ -32,7 +33,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         args = _parser(words[0] if words else None).parse_args(words)
-        status = args.run(args) or 0
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            status = args.run(args) or 0
         sys.stdout.flush()
         return status
     except KeyboardInterrupt:
@@ -47,6 +50,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print(f"viva-jax: error: {str(error) or type(error).__name__}", file=sys.stderr)
         return 1
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"viva-jax: warning: {message}", file=sys.stderr)
 
 
 def _parser(chosen: str | None) -> argparse.ArgumentParser:

@@ -5,35 +5,58 @@ own, and quality is the KL divergence and the top-1 agreement with the original.
 """
 
 import argparse
+import contextlib
+import math
+import os
+import sys
 import time
+from pathlib import Path
 from typing import Any
 
+import jax
+
 import viva_jax as vj
+from viva_jax.calibration.methods import needs_inputs
 from viva_jax.checkpoints.documents import read_text
 from viva_jax.cli import options
 from viva_jax.cli.progress import show_progress
 from viva_jax.cli.results import Result, print_json, print_table
+from viva_jax.extras import import_extra
+from viva_jax.models.checks import require_context
+from viva_jax.models.config import Config
+from viva_jax.models.progress import Progress
+from viva_jax.models.rules import tensor_recipes
+from viva_jax.models.source import read_config
+from viva_jax.weights.recipe import METHODS
+from viva_jax.weights.rules import Rules
+
+distilling = import_extra("viva_jax.models.distilling", "models")
+evaluation = import_extra("viva_jax.models.evaluation", "models")
+saving = import_extra("viva_jax.models.saving", "models")
 
 DEFAULT_RECIPES = ("int8", "int4")
+# A dense model that would take more of the device than this stays on the host.
+DEVICE_SHARE = 0.5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_arguments(parser)
-    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     group = parser.add_argument_group("compression")
     group.add_argument(
         "--recipe",
         action="append",
         metavar="R",
-        help=f"{options.RECIPE_HELP}. Repeat it for more rows (default: int8 and int4)",
+        help=f"{options.RECIPE_HELP}. Repeat it for more rows (default: int8 and int4; "
+        "int4 alone with --bits or --out)",
     )
     options.add_recipe_options(group)
+
     group = parser.add_argument_group("quality")
     group.add_argument("--text", metavar="FILE", help="measure perplexity on this text")
     group.add_argument(
         "--windows",
         type=options.at_least(1),
-        default=16,
+        default=evaluation.WINDOWS,
         metavar="N",
         help="windows to measure on (default: %(default)s)",
     )
@@ -41,55 +64,184 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--window-size",
         type=options.at_least(2),
         metavar="N",
-        help="tokens in a window (default: 512, or 128 of sampled text)",
+        help=f"tokens in a window (default: {evaluation.WINDOW_SIZE}, or "
+        f"{evaluation.SAMPLED_WINDOW_SIZE} when measuring on sampled text)",
+    )
+
+    group = parser.add_argument_group("calibration")
+    group.add_argument(
+        "--method", choices=METHODS, help="default: nearest, or gptq with --calibration"
+    )
+    group.add_argument(
+        "--calibration",
+        metavar="FILE",
+        help='plain text, or JSON Lines with a "text" field (default: text that the model samples)',
+    )
+    group.add_argument(
+        "--calibration-windows",
+        type=options.at_least(1),
+        metavar="N",
+        help="windows to calibrate on (default: 32)",
+    )
+    group.add_argument(
+        "--bits",
+        type=float,
+        metavar="B",
+        help="choose a format for each layer, to meet this average of bits a weight",
+    )
+    group.add_argument(
+        "--distill",
+        type=options.at_least(1),
+        nargs="?",
+        const=distilling.DEFAULT_STEPS,
+        default=0,
+        metavar="STEPS",
+        help="then train the whole model against the original (%(const)s steps, unless given)",
+    )
+    group.add_argument(
+        "--checkpoint",
+        metavar="DIR",
+        help="where finished steps wait, so that an interrupted run resumes when it is run again "
+        "(default: ~/.cache/viva-jax/calibration)",
+    )
+
+    group = parser.add_argument_group("output")
+    group.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    group.add_argument("--out", metavar="DIR", help="write a folder that vj.models.load opens")
+    group.add_argument(
+        "--export",
+        choices=saving.EXPORT_FORMATS,
+        help="write --out in this format, for transformers and vLLM",
     )
 
 
 def run(args: argparse.Namespace) -> None:
-    load = vj.models.load  # first, since it names a missing extra
-    from viva_jax.models import evaluation
-    from viva_jax.models.rules import tensor_recipes
-    from viva_jax.models.source import read_config
-
     # All that can be refused is, before the weights are fetched.
-    names = args.recipe or DEFAULT_RECIPES
-    recipes = options.read_recipes(names, args)
+    names, recipes = _read_recipes(args)
+    calibrates = _which_calibrate(args, names, recipes)
     config = read_config(args.model, args.revision)
-    for recipe in recipes:
-        tensor_recipes(config, recipe)
+    _check_against(config, args, recipes)
     windows = None if args.text is None else _text_windows(args, config)
 
     loading = {"dtype": args.dtype, "revision": args.revision}
     with show_progress("original") as progress:
-        model = load(args.model, **loading, progress=progress)
+        with _where_it_fits(config, args.dtype):
+            original = vj.models.load(args.model, **loading, progress=progress)
+        calibration = _calibration(args, original, progress) if any(calibrates) else None
         if windows is None:
             windows = evaluation.sample_windows(
-                model, count=args.windows, size=args.window_size, progress=progress
+                original, count=args.windows, size=args.window_size, progress=progress
             )
-        baseline, bytes_before = evaluation.Baseline(model, windows, progress), model.nbytes
+        baseline, bytes_before = evaluation.Baseline(original, windows, progress), original.nbytes
+    if calibration is None:
+        original = None  # plain rounding reads from disk, so the device holds one model at a time
+
+    def measure(name: str, recipe: Rules, calibrated: bool, progress: Progress) -> Result:
+        start, summaries = time.perf_counter(), list[Any]()
+        if calibrated:
+            model = vj.models.calibrate(
+                original, recipe, **calibration, progress=progress, report=summaries.append
+            )
+        else:
+            model = vj.models.load(args.model, recipe, **loading, progress=progress)
+        seconds = time.perf_counter() - start
+        _write(args, model, progress)
+        quality = baseline.compare(model, progress)
+        backends = evaluation.block_backends(model, windows)
+        return Result(name, bytes_before, model.nbytes, quality, backends, seconds, *summaries)
 
     results = []
-    for name, recipe in zip(names, recipes, strict=True):
-        del model  # the device holds one model at a time
-        with show_progress(name) as progress:
-            start = time.perf_counter()
-            model = load(args.model, recipe, **loading, progress=progress)
-            seconds = time.perf_counter() - start
-            quality = baseline.compare(model, progress)
-        backends = evaluation.block_backends(model, windows)
-        results.append(Result(name, bytes_before, model.nbytes, quality, backends, seconds))
-    if args.json:
-        print_json(results)
-    else:
-        print_table(results, args.model, args.text, windows.shape)
+    try:
+        for name, recipe, calibrated in zip(names, recipes, calibrates, strict=True):
+            with show_progress(name) as progress:
+                results.append(measure(name, recipe, calibrated, progress))
+    finally:  # finished rows outlive an interruption, or a later recipe's error
+        if results and args.json:
+            print_json(results)
+        elif results:
+            print_table(results, args.model, args.text, windows.shape)
+    if args.out is not None:
+        print(f"Wrote {args.out}", file=sys.stderr)
 
 
-def _text_windows(args: argparse.Namespace, config: Any) -> Any:
-    from viva_jax.models.checks import require_context
-    from viva_jax.models.evaluation import WINDOW_SIZE, token_windows
+def _read_recipes(args: argparse.Namespace) -> tuple[list[str], list[Rules]]:
+    single = args.bits is not None or args.out is not None
+    names = args.recipe or list(DEFAULT_RECIPES[-1:] if single else DEFAULT_RECIPES)
+    if args.out is not None and len(names) > 1:
+        raise ValueError(f"--out holds one model, but {len(names)} recipes were given")
+    if args.export is not None and args.out is None:
+        raise ValueError("--export needs --out DIR, the folder to write")
+    if args.bits is not None and not 0 < args.bits < math.inf:
+        raise ValueError(f"--bits must be a positive number, such as 4.5, not {args.bits}")
+    method = args.method or (None if args.calibration is None else "gptq")
+    return names, options.read_recipes(names, args, method)
 
-    size = args.window_size or WINDOW_SIZE
+
+def _which_calibrate(args: argparse.Namespace, names: list[str], rules: list[Rules]) -> list[bool]:
+    always = args.bits is not None or args.distill > 0
+    needs = [
+        [needs_inputs(recipe, f"--recipe {name}") for recipe in one.recipes]
+        for name, one in zip(names, rules, strict=True)
+    ]
+    calibrates = [always or any(some) for some in needs]
+    for option in ("calibration", "calibration_windows", "checkpoint"):
+        if getattr(args, option) is not None and not any(calibrates):
+            raise ValueError(
+                f"--{option.replace('_', '-')} needs a --method other than nearest, "
+                "--bits or --distill"
+            )
+    return calibrates
+
+
+def _check_against(config: Config, args: argparse.Namespace, recipes: list[Rules]) -> None:
+    for recipe in recipes:
+        by_tensor = tensor_recipes(config, recipe)
+        if args.export is not None:
+            saving.check_exportable(config, by_tensor, args.export)
+    if args.window_size is not None:
+        require_context(config, args.window_size)
+    if args.calibration is not None:
+        Path(args.calibration).expanduser().open("rb").close()
+    if args.out is not None:
+        saving.check_destination(args.out)
+
+
+def _text_windows(args: argparse.Namespace, config: Config) -> Any:
+    size = args.window_size or evaluation.WINDOW_SIZE
     require_context(config, size)
     text = read_text(args.text)
     tokenizer = vj.models.load_tokenizer(args.model, revision=args.revision)
-    return token_windows(tokenizer, text, count=args.windows, size=size, name=args.text)
+    return evaluation.token_windows(tokenizer, text, count=args.windows, size=size, name=args.text)
+
+
+def _where_it_fits(config: Config, dtype: str | None) -> contextlib.AbstractContextManager[Any]:
+    """Blocks on the host go to the device one at a time, whenever they run."""
+    weights = sum(map(math.prod, config.tensor_shapes().values()))
+    nbytes = weights * jax.numpy.dtype(dtype or config.dtype or "bfloat16").itemsize
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
+    if nbytes <= DEVICE_SHARE * limit:
+        return contextlib.nullcontext()
+    return jax.default_device(jax.local_devices(backend="cpu")[0])
+
+
+def _calibration(args: argparse.Namespace, model: Any, progress: Progress) -> Any:
+    """The arguments of `vj.models.calibrate` that all recipes share."""
+    given = {"windows": args.calibration_windows} if args.calibration_windows else {}
+    if args.calibration is not None:
+        given["tokenizer"] = vj.models.load_tokenizer(args.model, revision=args.revision)
+    windows = vj.models.calibration_windows(
+        model, args.calibration, **given, window_size=args.window_size, progress=progress
+    )
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = args.checkpoint or cache / "viva-jax" / "calibration"
+    return {"windows": windows, "bits": args.bits, "distill": args.distill, "checkpoint": folder}
+
+
+def _write(args: argparse.Namespace, model: Any, progress: Progress) -> None:
+    if args.out is None:
+        return
+    progress("Writing", 0, 1)
+    if args.export is None:
+        vj.models.save(args.out, model)
+    else:
+        vj.models.export(args.out, model, format=args.export)

@@ -7,6 +7,10 @@ import time
 import viva_jax as vj
 from viva_jax.cli import options
 from viva_jax.cli.progress import show_progress
+from viva_jax.models.checks import require_room
+from viva_jax.models.sampling import make_sampler
+from viva_jax.models.source import read_config
+from viva_jax.models.tokenizer import TextStream
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,12 +45,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    generate = vj.models.generate  # first, since it names a missing extra
-    from viva_jax.models.generation import require_room
-    from viva_jax.models.sampling import make_sampler
-    from viva_jax.models.source import read_config
-    from viva_jax.models.tokenizer import TextStream
-
     # All that can be refused is, before the weights are fetched.
     recipes = options.read_recipes([] if args.recipe is None else [args.recipe], args)
     sampling = {"temperature": args.temperature, "top_p": args.top_p, "seed": args.seed}
@@ -70,7 +68,9 @@ def run(args: argparse.Namespace) -> None:
 
     print(args.prompt, end="", flush=True)
     try:
-        generate(model, prompt, max_new_tokens=args.max_new_tokens, on_tokens=show, **sampling)
+        vj.models.generate(
+            model, prompt, max_new_tokens=args.max_new_tokens, on_tokens=show, **sampling
+        )
     finally:
         print(stream.add([], last=True), flush=True)
     print(_speed(arrivals), file=sys.stderr)

@@ -57,7 +57,9 @@ def add_recipe_options(group: Any) -> None:
     group.add_argument("--search", action="store_true", help="pick scales by their error")
 
 
-def read_recipes(texts: Sequence[str], args: argparse.Namespace) -> list[Rules]:
+def read_recipes(
+    texts: Sequence[str], args: argparse.Namespace, method: str | None = None
+) -> list[Rules]:
     """Parses each recipe, and gives it those of the options that make sense for it."""
     quantized = (lambda recipe: recipe.format in FORMATS), "a quantized format"
     lossy = (lambda recipe: recipe.format in FORMATS or recipe.sparsity), "a format or 2:4"
@@ -67,7 +69,7 @@ def read_recipes(texts: Sequence[str], args: argparse.Namespace) -> list[Rules]:
         ("--asymmetric", "symmetric", False if args.asymmetric else None, *int4),
         ("--input-format", "input_format", args.input_format, *quantized),
         ("--search", "search", args.search or None, *quantized),
-        ("--method", "method", getattr(args, "method", None), *lossy),
+        ("--method", "method", None if method == "nearest" else method, *lossy),
     ]
     recipes = [_parse(text).rules for text in texts]
     for flag, field, value, fits, needs in options:

@@ -15,11 +15,18 @@ from viva_jax.ops.choice import Explanation
 
 if TYPE_CHECKING:
     from viva_jax.models.evaluation import Quality
+    from viva_jax.nn.report import Summary
 
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """One row. `backends` has an item for each linear layer, and `seconds` is for compressing."""
+    """One row of the table.
+
+    Attributes:
+        backends: What ran each of the blocks' linear layers.
+        seconds: Spent on compressing, without measuring.
+        layers: Each layer's error, after calibration.
+    """
 
     recipe: str
     bytes_before: int
@@ -27,6 +34,7 @@ class Result:
     quality: "Quality"
     backends: list[Explanation]
     seconds: float
+    layers: "Summary | None" = None
 
     @property
     def backend(self) -> str:
@@ -34,6 +42,9 @@ class Result:
 
 
 def print_json(results: list[Result]) -> None:
+    def layer(row: Any) -> dict[str, Any]:
+        return {"path": row.path, "recipe": row.recipe, "bytes": row.nbytes, "error": row.error}
+
     def row(result: Result) -> dict[str, Any]:
         measures = dataclasses.asdict(result.quality)
         return {
@@ -44,7 +55,7 @@ def print_json(results: list[Result]) -> None:
             "wrecked": result.quality.wrecked,
             "backend": result.backend,
             "seconds": round(result.seconds, 3),
-        }
+        } | ({} if result.layers is None else {"layers": [*map(layer, result.layers.rows)]})
 
     print(json.dumps([row(result) for result in results], indent=2))
 
@@ -75,6 +86,9 @@ def print_table(
         table.add_column(heading, justify="left" if words else "right", overflow="fold")
     for row in rows:
         table.add_row(*row)
+    for result in results:
+        if result.layers is not None:
+            print(f"{result.recipe}\n{result.layers}\n")
     source = text or "text that the model sampled"
     print(f"{model}, on {windows[0]} windows of {windows[1]} tokens of {source}")
     rich.console.Console(markup=False, emoji=False, highlight=False).print(table)
@@ -91,7 +105,8 @@ def _notes(results: list[Result]) -> list[str]:
     notes += [f"{', '.join(names)}: on XLA, since {reason}." for reason, names in reasons.items()]
     notes += [
         f"{result.recipe} wrecks this model: its perplexity more than triples. "
-        "Calibrate it (--method best), or use more bits."
+        + ("Calibrate it (--method best)" if result.layers is None else "Try --distill")
+        + ", or use more bits."
         for result in results
         if result.quality.wrecked
     ]

@@ -13,6 +13,9 @@ from viva_jax.models.config import Config
 
 Rotation = tuple[jax.Array, jax.Array]
 
+# Queries go in pieces, each of which skips the keys that come after it.
+QUERY_PIECES, SMALLEST_PIECE = 4, 128
+
 
 def frequencies(config: Config) -> np.ndarray:
     """RoPE's radians a position, float32 `[head_dim / 2]`."""
@@ -55,10 +58,13 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> jax.
     """Returns `[batch, length, heads * head_dim]`; `visible` is bool `[batch, length, keys]`."""
     batch, heads, length, width = q.shape
     grouped = q.reshape(batch, k.shape[1], -1, length, width)
-    scores = jnp.einsum("bhgqd,bhkd->bhgqk", grouped, k, preferred_element_type=jnp.float32)
+    # Float32 keeps its accuracy on a GPU, as it does in the linear layers.
+    exact = q.dtype == jnp.float32 and jax.config.jax_default_matmul_precision is None
+    einsum = functools.partial(jnp.einsum, precision="highest" if exact else None)
+    scores = einsum("bhgqd,bhkd->bhgqk", grouped, k, preferred_element_type=jnp.float32)
     # A finite floor keeps the rows of padding, which see nothing, free of NaN.
     scores = jnp.where(visible[:, None, None], scores * width**-0.5, -1e30)
-    mixed = jnp.einsum("bhgqk,bhkd->bhgqd", jax.nn.softmax(scores).astype(v.dtype), v)
+    mixed = einsum("bhgqk,bhkd->bhgqd", jax.nn.softmax(scores).astype(v.dtype), v)
     return mixed.reshape(q.shape).swapaxes(1, 2).reshape(batch, length, heads * width)
 
 
@@ -67,7 +73,13 @@ def causal_attention(config: Config, qkv: jax.Array) -> jax.Array:
     """Attention of whole sequences `[batch, length, q + k + v]` that start at position 0."""
     positions = jnp.arange(qkv.shape[1])[None]
     q, k, v = split_heads(config, qkv, rotation_at(config, positions))
-    return attend(q, k, v, positions[:, :, None] >= positions[:, None])
+    length, pieces = qkv.shape[1], []
+    size = max(-(-length // QUERY_PIECES), SMALLEST_PIECE)
+    for first in range(0, length, size):
+        end = first + size
+        visible = positions[:, first:end, None] >= positions[:, None, :end]
+        pieces.append(attend(q[:, :, first:end], k[:, :, :end], v[:, :, :end], visible))
+    return jnp.concatenate(pieces, 1)
 
 
 class Cache(NamedTuple):

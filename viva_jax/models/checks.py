@@ -29,6 +29,15 @@ def require_context(config: Config, window_size: int) -> None:
         )
 
 
+def require_room(config: Config, prompt_length: int, max_new_tokens: int) -> None:
+    """Refuses to run past the positions that the model was made for."""
+    if prompt_length + max_new_tokens > config.max_position_embeddings:
+        raise ValueError(
+            f"a prompt of {prompt_length} tokens and {max_new_tokens} new ones exceed the model's "
+            f"context of {config.max_position_embeddings}; shorten it, or ask for fewer"
+        )
+
+
 def token_array(ids: Any, name: str, config: Config, *, rank: int | None = None) -> Any:
     """Returns int32 token ids, on the host unless they are being traced.
 

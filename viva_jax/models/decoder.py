@@ -112,7 +112,7 @@ class Decoder(nnx.Module):
         """All of `named_weights`, from which `Decoder(model.config, tensors)` makes a twin."""
         return dict(self.named_weights())
 
-    # `viva_jax.nn` and `viva_jax.training` call the next three around their matching of rules.
+    # `viva_jax.nn` and `viva_jax.training` call the methods below, if a model has them.
 
     def separate_layers(self) -> None:
         """Gives q, k and v a layer each, in place."""
@@ -133,6 +133,12 @@ class Decoder(nnx.Module):
             self.config = dataclasses.replace(self.config, tie_word_embeddings=False)
         exact = {name.removesuffix(".weight"): value for name, value in recipes.items()}
         return {path: value for path, value in exact.items() if value != Recipe()} | {"*": None}
+
+    def calibrated_weights(self, jobs: Any, batches: Any) -> Iterator[Any]:
+        """Lets `viva_jax.nn.compress` calibrate block by block."""
+        from viva_jax.models.calibrating import calibrated_weights  # which imports this module
+
+        return calibrated_weights(self, jobs, batches)
 
 
 class Body(nnx.Module):

@@ -21,6 +21,9 @@ CACHE_MULTIPLE = 256
 # A device loop whose length depends on data waits for the host at every turn. So a call takes a
 # fixed number of steps, and the host looks for stop tokens while the next call runs.
 STEPS_A_CALL = 8
+# XLA runs a norm in one GPU launch if it has several rows, and in two if it has one. The kernels
+# take two rows as fast as one, so a lone token goes through the blocks twice over.
+LEAST_ROWS = 2
 
 
 @jax.tree_util.register_dataclass
@@ -76,7 +79,8 @@ def token_blocks(
     state = prefill(network, rows, count, sampler)
     tokens = np.asarray(state.tokens)[:, None]
     # A CPU gains nothing from one large program, and would fault in its buffers at every call.
-    advance = step if on_cpu() else steps
+    # Weights on the host may not fit the device, and go there a block at a time.
+    advance = step if _on_host(network.blocks[0].leaves[0]) else steps
     while count > 0:
         ready = tokens
         if count > ready.shape[1]:
@@ -122,16 +126,22 @@ def steps(network: Network, state: State) -> tuple[State, Any]:
     return state, tokens[..., 0].T
 
 
+def _on_host(array: jax.Array) -> bool:
+    return next(iter(array.devices())).platform == "cpu"
+
+
 def _extend(
     network: Network, ids: ArrayLike, caches: list[Cache], slot: jax.Array, starts: jax.Array
 ) -> tuple[jax.Array, list[Cache]]:
     x = _embed(network.embed, ids, network.dtype)
     cursor = cursor_at(network.config, slot, starts, x.shape[1], caches[0].keys.shape[2])
-    updated = []
+    batch, updated = len(x), []
+    if x.shape[:2] == (1, 1) and not on_cpu():
+        x = jnp.repeat(x, LEAST_ROWS, axis=0)
     for block, cache in zip(network.blocks, caches, strict=True):
         x, cache = _cached_block(network.config, block, x, cache, cursor)
         updated.append(cache)
-    return x, updated
+    return x[:batch], updated
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -145,8 +155,8 @@ def _cached_block(
 ) -> tuple[jax.Array, Cache]:
     def attention(qkv: jax.Array) -> jax.Array:
         nonlocal cache
-        mixed, cache = cached_attention(config, qkv, cache, cursor)
-        return mixed
+        mixed, cache = cached_attention(config, qkv[: len(cache.keys)], cache, cursor)
+        return jnp.broadcast_to(mixed, (len(x), *mixed.shape[1:]))
 
     return block(x, attention), cache
 

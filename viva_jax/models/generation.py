@@ -7,8 +7,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from viva_jax.models.checks import require_count, token_array
-from viva_jax.models.config import Config
+from viva_jax.models.checks import require_count, require_room, token_array
 from viva_jax.models.decoder import Decoder
 from viva_jax.models.decoding import token_blocks
 from viva_jax.models.sampling import make_sampler
@@ -77,15 +76,6 @@ def generate(
         for prompt, row, new in zip(batch, rows, results, strict=True)
     ]
     return outputs[0] if single else outputs
-
-
-def require_room(config: Config, prompt_length: int, max_new_tokens: int) -> None:
-    """Refuses to run past the positions that the model was made for."""
-    if prompt_length + max_new_tokens > config.max_position_embeddings:
-        raise ValueError(
-            f"a prompt of {prompt_length} tokens and {max_new_tokens} new ones exceed the model's "
-            f"context of {config.max_position_embeddings}; shorten it, or ask for fewer"
-        )
 
 
 def _is_one_sequence(prompts: Any) -> bool:

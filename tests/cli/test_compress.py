@@ -1,0 +1,104 @@
+import argparse
+import json
+
+import numpy as np
+import pytest
+
+import viva_jax as vj
+from tests.models.tiny import write_model
+from viva_jax.cli import main
+from viva_jax.cli.options import read_recipes
+
+SMALL = ["--windows", "2", "--window-size", "12"]
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    write_model(tmp_path / "model", tie_word_embeddings=True, num_hidden_layers=1)
+    (tmp_path / "text.txt").write_bytes("A line of text.\r\n".encode("utf-8-sig") + b"x y " * 20)
+    return tmp_path
+
+
+def test_json_gives_what_the_functions_give_and_out_reloads(folder, capsys):
+    command = ["compress", "model", "--recipe", "int8", "--text", "text.txt", *SMALL]
+    assert main([*command, "--json", "--out", "small"]) == 0
+    (row,) = json.loads(capsys.readouterr().out)
+    windows = np.array(list(b"A line of text.\nx y x y ")).reshape(2, 12)
+    original, small = vj.models.load("model"), vj.models.load("small")
+    assert small.blocks[0].mlp.up_proj.kernel[...].format == "int8"
+    assert row["recipe"] == "int8"
+    assert (row["bytes_before"], row["bytes_after"]) == (original.nbytes, small.nbytes)
+    assert row["perplexity_before"] == vj.models.perplexity(original, windows)
+    assert row["perplexity_after"] == vj.models.perplexity(small, windows)
+    assert row["seconds"] > 0
+    assert not row["wrecked"]
+
+
+def test_the_table_has_a_row_for_each_recipe_and_flags_a_wreck(folder, capsys):
+    tensors = vj.models.load("model").tensors()
+    tensors["model.norm.weight"] *= 4  # a confident model has far to fall
+    write_model(folder / "model", tensors, tie_word_embeddings=True, num_hidden_layers=1)
+    assert main(["compress", "model", "--recipe", "int8", "--recipe", "2:4", *SMALL]) == 0
+    out, err = capsys.readouterr()
+    rows = {line.split()[0]: line for line in reversed(out.splitlines()) if line.strip()}
+    assert "original" in rows
+    assert "wrecked" not in rows["int8"]
+    assert "(wrecked)" in rows["2:4"]
+    assert "xla" in rows["int8"] or "pallas" in rows["int8"]
+    assert "2:4: compressing" in err
+
+
+def test_a_calibration_file_implies_gptq_and_reports_each_layer(folder, capsys):
+    rules = '{"*down_proj": "int4"}'
+    calibration = ["--calibration", "text.txt", "--calibration-windows", "2"]
+    output = ["--json", "--out", "served", "--export", "compressed-tensors", "--group-size", "32"]
+    command = ["compress", "model", "--recipe", rules, "--text", "text.txt", *SMALL]
+    assert main([*command, *calibration, *output]) == 0
+    (layer,) = json.loads(capsys.readouterr().out)[0]["layers"]
+    assert layer["path"].endswith("down_proj")
+    assert 0 < layer["error"] < 0.1
+    config = json.loads((folder / "served" / "config.json").read_text())
+    assert config["quantization_config"]["quant_method"] == "compressed-tensors"
+
+
+def test_an_option_goes_to_the_recipes_that_it_suits():
+    args = argparse.Namespace(group_size=64, asymmetric=True, input_format=None, search=False)
+    rules = read_recipes(["int4", "2:4", '{"lm_head": null, "*": "nf4"}'], args, "gptq")
+    assert [one.rules for one in rules] == [
+        {"*": vj.Recipe("int4", 64, symmetric=False, method="gptq")},
+        {"*": vj.Recipe(sparsity="2:4", method="gptq")},
+        {"lm_head": None, "*": vj.Recipe("nf4", 64, method="gptq")},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--recipe", "int3"], "unknown recipe 'int3'"),
+        (["--recipe", "{int4"], "not valid JSON"),
+        (["--recipe", '{"*nothing*": "int4"}'], "'*nothing*' matches no weight"),
+        (["--recipe", "nf4", "--asymmetric"], "--asymmetric needs a --recipe with int4"),
+        (["--group-size", "0"], "group_size must be positive"),
+        (["--text", "absent.txt"], "absent.txt"),
+        (["--text", "text.txt"], "text.txt has 96 tokens"),
+        (["--window-size", "2000"], "use 1024 or fewer"),
+        (["--method", "wanda"], "no 2:4 sparsity"),
+        (["--calibration", "absent.txt"], "absent.txt"),
+        (["--calibration", "text.txt", "--method", "nearest"], "--calibration needs"),
+        (["--bits", "nan"], "--bits must be"),
+        (["--export", "compressed-tensors"], "needs --out"),
+        (["--recipe", "nf4", "--out", "new", "--export", "compressed-tensors"], "nf4"),
+        (["--recipe", "int4", "--recipe", "int8", "--out", "new"], "one model"),
+        (["--out", "model"], "would be lost"),
+    ],
+)
+def test_bad_input_is_one_line_before_any_weight_is_read(folder, capsys, words, message):
+    assert main(["compress", "model", *words]) == 1
+    out, err = capsys.readouterr()
+    (line,) = err.splitlines()
+    assert line.startswith("viva-jax: error: ")
+    assert message in line
+    assert not out
+    assert not (folder / "new").exists()

@@ -1,0 +1,54 @@
+import subprocess
+import sys
+import warnings
+
+import pytest
+
+from viva_jax.cli import COMMANDS, generate, main
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_has_help(command, capsys):
+    with pytest.raises(SystemExit) as stop:
+        main([command, "--help"])
+    assert stop.value.code == 0
+    assert f"usage: viva-jax {command}" in capsys.readouterr().out
+
+
+def run_with(monkeypatch, function):
+    monkeypatch.setattr(generate, "run", function)
+    return main(["generate", "--prompt", "a"])
+
+
+def raising(error):
+    def run(args):
+        raise error
+
+    return run
+
+
+def test_expected_errors_get_a_line_and_bugs_keep_their_traceback(monkeypatch, capsys):
+    assert run_with(monkeypatch, raising(RuntimeError("RESOURCE_EXHAUSTED: 9 GiB"))) == 1
+    assert run_with(monkeypatch, raising(KeyboardInterrupt())) == 130
+    lines = ["viva-jax: error: RESOURCE_EXHAUSTED: 9 GiB", "viva-jax: interrupted"]
+    assert capsys.readouterr().err.splitlines() == lines
+    with pytest.raises(RuntimeError, match="a bug"):
+        run_with(monkeypatch, raising(RuntimeError("a bug")))
+    monkeypatch.setenv("VIVA_JAX_TRACEBACK", "1")
+    with pytest.raises(ValueError, match="bad input"):
+        run_with(monkeypatch, raising(ValueError("bad input")))
+
+
+def test_a_warning_is_one_line(monkeypatch, capsys):
+    assert run_with(monkeypatch, lambda args: warnings.warn("mind this", stacklevel=1)) == 0
+    assert capsys.readouterr().err == "viva-jax: warning: mind this\n"
+
+
+def test_without_flax_the_command_names_the_extra():
+    program = "import sys; sys.modules['flax'] = None; import runpy; "
+    program += "runpy.run_module('viva_jax', run_name='__main__')"
+    command = [sys.executable, "-c", program, "compress"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[-1].endswith('pip install ".[models]"')
+    assert "Traceback" not in done.stderr
