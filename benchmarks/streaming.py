@@ -8,6 +8,7 @@ of rounds in which it and its peer take turns. The exit status is 1 if a target 
 """
 
 import argparse
+import os
 import statistics
 import sys
 import time
@@ -19,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import viva_jax as vj
-from viva_jax.streaming import links
+from viva_jax.streaming import cuda, links
 
 DEVICE = jax.devices()[0]
 PINNED = jax.sharding.SingleDeviceSharding(DEVICE, memory_kind="pinned_host")
@@ -115,27 +116,53 @@ def link(a, w, out, toy, sweep):
         if "jit" not in name:
             way(timeline=(timeline := vj.Timeline()))
             print(timeline)
+            for stage in ("stage", "upload", "download", "unstage") if sweep else ():
+                times = [s.end - s.start for s in timeline.spans if s.stage == stage] or [0]
+                print(stage, len(times), f"spans, median {statistics.median(times) * 1e3:.2f} ms")
 
     for name, (way, target) in ways.items():
         guarded(measure, name, way, target)
     if not sweep:
         return
 
-    def rate(way):
-        return f"{a.nbytes / in_turns({0: way}, rounds=2)[0] / 1e9:.1f}"
+    def share(label, way):
+        seconds = in_turns({"limit": limit, "ours": way}, rounds=3)
+        rate = a.nbytes / seconds["ours"] / 1e9
+        print(f"{label}: {rate:.1f} GB/s, {seconds['limit'] / seconds['ours']:.2f}", flush=True)
 
-    def vary(way, **settings):
-        usual = {name: getattr(links, name) for name in settings}
-        vars(links).update(settings)
+    def vary(threads, mib, flags):
+        usual = links.THREADS, links.STAGING_BYTES, cuda.EVENT_FLAGS
+        links.THREADS, links.STAGING_BYTES, cuda.EVENT_FLAGS = threads, mib << 20, flags
+        links.PIECES_IN_A_BLOCK = 2 if mib == 32 else 4
         links.link_to.cache_clear()
-        print(settings, rate(way), "GB/s", flush=True)
-        vars(links).update(usual)
+        share(f"{threads} threads, {mib} MiB, flags {flags}", ways["NumPy in and out"][0])
+        links.THREADS, links.STAGING_BYTES, cuda.EVENT_FLAGS = usual
+        links.PIECES_IN_A_BLOCK = 4
         links.link_to.cache_clear()
 
-    for threads, mib in ((4, 8), (6, 2), (8, 4), (12, 4), (12, 8), (8, 16)):
-        guarded(vary, ways["NumPy in and out"][0], THREADS=threads, STAGING_BYTES=mib << 20)
-    for threads, mib in ((2, 32), (2, 64), (8, 8)):
-        guarded(vary, ways["pinned in and out"][0], THREADS=threads, PINNED_PIECE_BYTES=mib << 20)
+    for setting in (
+        (8, 8, 2),
+        (8, 2, 2),
+        (6, 8, 2),
+        (7, 16, 2),
+        (8, 32, 2),
+        (8, 16, 3),
+        (12, 16, 3),
+    ):
+        guarded(vary, *setting)
+    for rows in (len(a) // 128, len(a) // 16):
+        chunked = jax.jit(lambda a, w, rows=rows: vj.stream_gemm(a, w, chunk_shape=(rows, None)))
+        guarded(share, f"jit, {rows} rows", lambda f=chunked: f(host_a, w).block_until_ready())
+    print(jitted.lower(host_a, w).compile().memory_analysis())
+
+
+def host_copy(a, out):
+    """NumPy in and out copies each byte twice on the host, so half of this rate bounds it."""
+    parts = [slice(row, row + len(a) // 128) for row in range(0, len(a), len(a) // 128)]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        way = {0: lambda: list(pool.map(lambda rows: np.copyto(out[rows], a[rows]), parts))}
+        rate = a.nbytes / in_turns(way, rounds=3)[0] / 1e9
+    print(f"a copy from NumPy to NumPy on {os.cpu_count()} threads: {rate:.1f} GB/s")
 
 
 def both_streamed(size):
@@ -151,15 +178,13 @@ def both_streamed(size):
             y = vj.gemm(*on_device)
         y.block_until_ready()
 
-    def streamed(**more):
-        vj.stream_gemm(a, b, out=out, memory_budget=budget, **more)
+    def streamed():
+        vj.stream_gemm(a, b, out=out, memory_budget=budget)
 
     seconds = in_turns({"resident": resident, "streamed": streamed}, rounds=1)
     assert_product(out, a, b, 1e-4)
     print(", ".join(f"{key} {2 * size**3 / s / 1e12:.1f} TFLOPS" for key, s in seconds.items()))
     check("both streamed, share of resident", seconds["resident"] / seconds["streamed"], 0.85)
-    streamed(timeline=(timeline := vj.Timeline()))
-    print(timeline)
 
 
 def guarded(part, *arguments, **options):
@@ -181,6 +206,7 @@ def main():
     with jax.default_matmul_precision("tensorfloat32"):
         guarded(memory, a, w, out)
         guarded(link, a, w, out, args.toy, args.sweep)
+    guarded(host_copy, a, out)
     guarded(both_streamed, size)
     print("missed:", ", ".join(missed) or "nothing")
     return bool(missed) and not args.toy

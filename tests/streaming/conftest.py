@@ -23,7 +23,15 @@ class HostDriver:
     def create_stream(self):
         return None
 
-    def copy(self, stream, target, source, height, width):
+    def create_event(self):
+        return []
+
+    def start_copy(self, stream, event, *copy):
+        event.append(copy)
+
+    def wait(self, event):
+        """Copies only now, so that whoever fails to wait finds stale bytes."""
+        target, source, height, width = event.pop()
         for row in range(height):
             ctypes.memmove(
                 target.address + row * target.pitch, source.address + row * source.pitch, width

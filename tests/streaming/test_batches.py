@@ -15,11 +15,31 @@ def assert_same(actual, expected):
     jax.tree.map(np.testing.assert_array_equal, actual, expected)
 
 
-def test_each_shape_is_compiled_once(compilations):
+@pytest.mark.parametrize("group", [1, 2])
+def test_each_shape_is_compiled_once(compilations, monkeypatch, group):
+    monkeypatch.setattr(batches, "UNGROUPED_PLATFORMS", ())
+    monkeypatch.setattr(batches, "LARGEST_GROUP", group)
     weights = [jax.device_put(normal(i, 70 + i % 2, 9)) for i in range(6)]
     results = vj.compress(weights, "int4")
     assert len(compilations) == 2
-    assert_same(results[4], vj.quantize(weights[4], "int4"))
+    assert_same(results, [vj.quantize(w, "int4") for w in weights])
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        *("fp8", "nf4", "nvfp4", "mxfp4", "2:4", "int4+2:4"),
+        vj.Recipe("int4", symmetric=False),
+        vj.Recipe("int4", search=True),
+    ],
+    ids=str,
+)
+def test_no_recipe_lets_a_bad_value_through(recipe):
+    for bad in (np.nan, np.inf, -np.inf):
+        w = normal(0, 64, 16)
+        w[7, 2] = bad
+        with pytest.raises(ValueError, match=r"at index \(7, 2\)"):
+            vj.compress(w, recipe)
 
 
 def test_the_report_counts_what_was_compressed():
@@ -48,9 +68,9 @@ def test_a_host_tree_of_ten_times_the_budget_passes_through(monkeypatch):
     tree = {"stack": normal(0, 2, 10, 64, 16), **{f"w{i}": normal(i, 64, 16) for i in range(20)}}
     budget, launch, used = batches.tree_bytes(tree) // 10, batches._launch, []
 
-    def measured(task, weight):
-        result = launch(task, weight)
-        used.append(weight.nbytes + sum(array.nbytes for array in jax.live_arrays()))
+    def measured(group):
+        result = launch(group)
+        used.append(group[0].weight.nbytes + sum(array.nbytes for array in jax.live_arrays()))
         return result
 
     rules = {"stack": "int8", "w*": "int8"}

@@ -19,7 +19,7 @@ _MEMORY_TYPE_ATTRIBUTE = 2
 _HOST_MEMORY, _UNIFIED_MEMORY = 1, 4
 _PORTABLE_ALLOCATION = 1
 _NON_BLOCKING_STREAM = 1
-_BLOCKING_UNTIMED_EVENT = 1 | 2
+EVENT_FLAGS = 2
 MAX_PITCH = 2**31 - 1
 
 
@@ -47,12 +47,13 @@ class _Copy2D(ctypes.Structure):
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+def _library(slow: bool = False) -> ctypes.CDLL:
+    # Among many threads, taking the GIL back costs far more than a quick call, so those keep it.
+    return (ctypes.CDLL if slow else ctypes.PyDLL)("libcuda.so.1")
 
 
-def _call(name: str, *arguments: Any) -> None:
-    if status := getattr(_library(), name)(*arguments):
+def _call(name: str, *arguments: Any, slow: bool = False) -> None:
+    if status := getattr(_library(slow), name)(*arguments):
         text = c_char_p()
         _library().cuGetErrorString(status, byref(text))
         raise RuntimeError(f"{name} failed: {(text.value or b'unknown error').decode()}")
@@ -92,29 +93,37 @@ class Driver:
         """Returns pinned bytes that last as long as the process."""
         start = ctypes.POINTER(ctypes.c_uint8)()
         with self._current():
-            _call("cuMemHostAlloc", byref(start), c_size_t(nbytes), _PORTABLE_ALLOCATION)
+            _call("cuMemHostAlloc", byref(start), c_size_t(nbytes), _PORTABLE_ALLOCATION, slow=True)
         return np.ctypeslib.as_array(start, (nbytes,))
 
-    def create_stream(self) -> tuple[c_void_p, c_void_p]:
-        """Returns a stream, with an event that lets a thread sleep until the stream is idle."""
-        stream, event = c_void_p(), c_void_p()
+    def create_stream(self) -> c_void_p:
+        stream = c_void_p()
         with self._current():
             _call("cuStreamCreate", byref(stream), _NON_BLOCKING_STREAM)
-            _call("cuEventCreate", byref(event), _BLOCKING_UNTIMED_EVENT)
-        return stream, event
+        return stream
 
-    def copy(self, stream: Any, target: Rows, source: Rows, height: int, width: int) -> None:
-        """Copies `height` rows of `width` bytes, and waits for them without holding the GIL."""
-        queue, event = stream
+    def create_event(self) -> c_void_p:
+        event = c_void_p()
+        with self._current():
+            _call("cuEventCreate", byref(event), EVENT_FLAGS)
+        return event
+
+    def start_copy(
+        self, stream: Any, event: Any, target: Rows, source: Rows, height: int, width: int
+    ) -> None:
+        """Enqueues a copy of `height` rows of `width` bytes, whose end the event marks."""
         _call("cuCtxSetCurrent", self._context)  # only our own threads copy
         if height == 1 or target.pitch == source.pitch == width:
             ends = c_void_p(target.address), c_void_p(source.address)
-            _call("cuMemcpyAsync", *ends, c_size_t(height * width), queue)
+            _call("cuMemcpyAsync", *ends, c_size_t(height * width), stream)
         else:
             sides = (
                 _Side(memory_type=_UNIFIED_MEMORY, address=rows.address, pitch=rows.pitch)
                 for rows in (source, target)
             )
-            _call("cuMemcpy2DAsync_v2", byref(_Copy2D(*sides, width, height)), queue)
-        _call("cuEventRecord", event, queue)
-        _call("cuEventSynchronize", event)
+            _call("cuMemcpy2DAsync_v2", byref(_Copy2D(*sides, width, height)), stream)
+        _call("cuEventRecord", event, stream)
+
+    def wait(self, event: Any) -> None:
+        """Returns once the copy that the event marks has ended."""
+        _call("cuEventSynchronize", event, slow=True)

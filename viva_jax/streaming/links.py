@@ -5,9 +5,9 @@ A view may be smaller than its block. It then fills the block's first rows and c
 
 import contextlib
 import functools
-import queue
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,10 @@ from viva_jax.streaming.cuda import MAX_PITCH, Driver, Rows
 
 # One thread copies a few GB/s, so it takes several in each direction to fill the link.
 THREADS = 8
-STAGING_BYTES = 8 << 20
-PINNED_PIECE_BYTES = 32 << 20
+STAGING_BYTES = 16 << 20
+# A small block is shared among threads too, though each piece costs a turn at the GIL.
+PIECES_IN_A_BLOCK = 4
+SMALLEST_PIECE_BYTES = 4 << 20
 
 # Times a stage, given its name and the bytes that it moves.
 Stopwatch = Callable[[str, int], contextlib.AbstractContextManager[None]]
@@ -86,6 +88,14 @@ class PortableLink:
         return [piece]
 
 
+class Channel(NamedTuple):
+    """What a thread needs for one piece."""
+
+    event: Any
+    staging: np.ndarray
+    address: int
+
+
 class PinnedLink:
     """Copies through small pinned buffers, one for each busy thread, whatever the block's size.
 
@@ -95,57 +105,57 @@ class PinnedLink:
     def __init__(self, device: Any, driver: Driver) -> None:
         self.threads = THREADS
         self._device, self._driver = device, driver
-        self._idle: queue.SimpleQueue[tuple[Any, np.ndarray]] = queue.SimpleQueue()
+        # One stream each way serves blocks in the order in which they are needed.
+        self._streams = {stage: driver.create_stream() for stage in ("upload", "download")}
+        self._idle: list[Channel] = []
 
     def reserve(self, slot: Slot) -> None:
         """Allocates the array that every upload to the slot overwrites."""
-        slot.array = jnp.zeros(slot.shape, slot.dtype, device=self._device)
+        slot.array = zeros_on(self._device, slot.shape, slot.dtype)()
 
     def upload(self, view: np.ndarray, slot: Slot) -> list[Piece]:
-        return self._pieces(view, slot.array, self._upload)
+        return self._pieces("upload", view, slot.array)
 
     def download(self, block: jax.Array, view: np.ndarray) -> list[Piece]:
-        return self._pieces(view, block, self._download)
+        return self._pieces("download", view, block)
 
-    def _pieces(self, view: np.ndarray, block: jax.Array, move: Callable[..., None]) -> list[Piece]:
-        size, direct = block.dtype.itemsize, self._reaches(view, block.dtype)
-        elements = (PINNED_PIECE_BYTES if direct else STAGING_BYTES) // size
+    def _pieces(self, stage: str, view: np.ndarray, block: jax.Array) -> list[Piece]:
+        dtype, up, driver = block.dtype, stage == "upload", self._driver
+        size, direct = dtype.itemsize, self._reaches(view, dtype)
+        staged = min(
+            STAGING_BYTES, max(SMALLEST_PIECE_BYTES, view.size * size // PIECES_IN_A_BLOCK)
+        )
+        elements = view.size if direct else staged // size
         width = min(view.shape[1], elements)
-        height = elements // width
-        start = block.block_until_ready().unsafe_buffer_pointer()
+        height = math.ceil(len(view) / math.ceil(len(view) / (elements // width)))
+        start, pitch = block.block_until_ready().unsafe_buffer_pointer(), block.shape[1] * size
 
-        def piece(row: int, column: int, timed: Stopwatch) -> None:
-            # Naming `block` here keeps its memory alive for as long as the copy can run.
-            pitch = block.shape[1] * size
-            there = Rows(start + row * pitch + column * size, pitch)
+        # `block` is an argument so that its memory lives for as long as the copy can run.
+        def piece(block: jax.Array, row: int, column: int, timed: Stopwatch) -> None:
             part = view[row : row + height, column : column + width]
-            with self._channel() as (stream, staging):
-                pinned = part if direct else np.ndarray(part.shape, block.dtype, staging)
-                move(stream, part, pinned, there, timed)
+            rows, row_bytes = len(part), part.shape[1] * size
+            event, staging, address = channel = self._borrow()
+            there = Rows(start + row * pitch + column * size, pitch)
+            here = Rows(part.ctypes.data, part.strides[0]) if direct else Rows(address, row_bytes)
+            ends = (there, here) if up else (here, there)
+            try:
+                if up and not direct:
+                    with timed("stage", part.nbytes):
+                        _assign(np.ndarray(part.shape, dtype, staging), part)
+                with timed(stage, rows * row_bytes):
+                    driver.start_copy(self._streams[stage], event, *ends, rows, row_bytes)
+                    driver.wait(event)
+                if not up and not direct:
+                    with timed("unstage", part.nbytes):
+                        _assign(part, np.ndarray(part.shape, dtype, staging))
+            finally:
+                self._idle.append(channel)
 
         return [
-            functools.partial(piece, row, column)
+            functools.partial(piece, block, row, column)
             for row in range(0, view.shape[0], height)
             for column in range(0, view.shape[1], width)
         ]
-
-    def _upload(
-        self, stream: Any, part: np.ndarray, pinned: np.ndarray, there: Rows, timed: Stopwatch
-    ) -> None:
-        if pinned is not part:
-            with timed("stage", part.nbytes):
-                _assign(pinned, part)
-        with timed("upload", pinned.nbytes):
-            self._driver.copy(stream, there, _rows(pinned), len(pinned), pinned[0].nbytes)
-
-    def _download(
-        self, stream: Any, part: np.ndarray, pinned: np.ndarray, there: Rows, timed: Stopwatch
-    ) -> None:
-        with timed("download", pinned.nbytes):
-            self._driver.copy(stream, _rows(pinned), there, len(pinned), pinned[0].nbytes)
-        if pinned is not part:
-            with timed("unstage", part.nbytes):
-                _assign(part, pinned)
 
     def _reaches(self, view: np.ndarray, dtype: np.dtype) -> bool:
         """Whether the device can copy the view as it lies."""
@@ -154,21 +164,19 @@ class PinnedLink:
             return False
         return all(self._driver.is_pinned(end.ctypes.data) for end in (view, view[-1:, -1:]))
 
-    @contextlib.contextmanager
-    def _channel(self) -> Iterator[tuple[Any, np.ndarray]]:
-        """Lends a stream and a staging buffer to one thread."""
+    def _borrow(self) -> Channel:
         try:
-            channel = self._idle.get_nowait()
-        except queue.Empty:
-            channel = self._driver.create_stream(), self._driver.allocate_pinned(STAGING_BYTES)
-        try:
-            yield channel
-        finally:
-            self._idle.put(channel)
+            return self._idle.pop()
+        except IndexError:
+            staging = self._driver.allocate_pinned(STAGING_BYTES)
+            return Channel(self._driver.create_event(), staging, staging.ctypes.data)
 
 
-def _rows(view: np.ndarray) -> Rows:
-    return Rows(view.ctypes.data, view.strides[0])
+@functools.lru_cache(maxsize=64)
+def zeros_on(device: Any, shape: tuple[int, ...], dtype: Any) -> Callable[[], jax.Array]:
+    """Returns a function that makes such an array in one launch."""
+    here = jax.sharding.SingleDeviceSharding(device)
+    return jax.jit(lambda: jnp.zeros(shape, dtype), out_shardings=here)
 
 
 def _assign(target: np.ndarray, source: np.ndarray) -> None:

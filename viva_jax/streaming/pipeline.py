@@ -9,21 +9,21 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import queue
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from viva_jax.streaming.job import Job
-from viva_jax.streaming.links import Piece, Slot, link_to
+from viva_jax.streaming.links import Piece, Slot, link_to, zeros_on
 from viva_jax.streaming.tiling import Extent
 from viva_jax.streaming.timeline import Span, Timeline
+from viva_jax.streaming.workers import Workers
 
 PRODUCTS_IN_FLIGHT = 2
 POLL_SECONDS = 0.1
@@ -104,12 +104,11 @@ class Lane:
         self._factors = jax.device_put(job.factors, device)
         self._total = None
         if job.tiling.cuts_sum:
-            self._total = jnp.zeros(job.tiling.chunk[:2], jnp.float32, device=device)
+            self._total = zeros_on(device, job.tiling.chunk[:2], jnp.float32)()
         self._launched = self._computed = self._results = self.done = 0
         self._idle_since = 0.0
         self._uploaders, self._downloaders, self._watcher = (
-            ThreadPoolExecutor(threads, "viva_jax.stream_gemm")
-            for threads in (self._link.threads, self._link.threads, 1)
+            Workers(threads, inbox.put) for threads in (self._link.threads, self._link.threads, 1)
         )
 
     def __enter__(self) -> "Lane":
@@ -117,9 +116,11 @@ class Lane:
 
     def __exit__(self, *failure: object) -> None:
         # Downloads run to their end, so that no chunk of `out` is left half written.
-        self._uploaders.shutdown(cancel_futures=True)
-        self._downloaders.shutdown()
-        self._watcher.shutdown()
+        self._uploaders.close(cancel=True)
+        self._downloaders.close()
+        self._watcher.close()
+        for workers in (self._uploaders, self._downloaders, self._watcher):
+            workers.join()
         # A traceback keeps this lane alive, and should not keep device memory with it.
         self._total = None
         for slot in self._slots:
@@ -237,25 +238,19 @@ class Lane:
         self._start(self._downloaders, pieces, step, written)
 
     def _start(
-        self, pool: ThreadPoolExecutor, pieces: list[Piece], step: int, then: Callable[[], None]
+        self, workers: Workers, pieces: list[Piece], step: int, then: Callable[[], None]
     ) -> None:
         """Hands pieces to workers. The one that finishes the last piece calls `then`."""
-        left, lock = len(pieces), threading.Lock()
+        finished = itertools.count(1)
+        timed: Any = _untimed if self._timeline is None else functools.partial(self._timed, step)
 
         def work(piece: Piece) -> None:
-            nonlocal left
-            try:
-                piece(functools.partial(self._timed, step))
-            except BaseException as failure:
-                self._inbox.put(failure)
-                return
-            with lock:
-                left -= 1
-                if not left:
-                    then()
+            piece(timed)
+            if next(finished) == len(pieces):
+                then()
 
         for piece in pieces:
-            pool.submit(work, piece)
+            workers.submit(functools.partial(work, piece))
 
     @contextlib.contextmanager
     def _timed(self, step: int, stage: str, nbytes: int) -> Iterator[None]:
@@ -266,3 +261,7 @@ class Lane:
     def _record(self, stage: str, step: int, start: float, end: float, nbytes: int) -> None:
         if self._timeline is not None:
             self._timeline.spans.append(Span(stage, step, self._device.id, start, end, nbytes))
+
+
+def _untimed(stage: str, nbytes: int) -> contextlib.nullcontext[None]:
+    return contextlib.nullcontext()

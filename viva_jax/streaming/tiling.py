@@ -18,7 +18,8 @@ LINK_RATE = 25e9
 MEMORY_RATE = 2e12
 FLOP_RATE = 200e12
 STEP_SECONDS = 150e-6
-TWO_BUFFER_PENALTY = 1.2
+# With few buffers the link waits for the host to hand them round.
+BUFFER_PENALTIES = {6: 1.0, 3: 1.02, 2: 1.2}
 
 BLAS_WORKSPACE = 32 << 20
 SMALLEST_EDGE = TILE
@@ -130,8 +131,7 @@ class Tiling:
         waits = self._uploads(self.held) * max(0, (a if self.held == "a" else b) - product)
         busiest = max(uploads, tiles * out, steps * product + waits)
         ends = a + b + c + product + out
-        penalty = TWO_BUFFER_PENALTY if self.buffers == 2 else 1
-        return penalty * busiest + ends + steps * STEP_SECONDS
+        return BUFFER_PENALTIES[self.buffers] * busiest + ends + steps * STEP_SECONDS
 
     @property
     def _held_and_passing(self) -> tuple[int, int]:
@@ -188,7 +188,7 @@ def smallest(problem: Problem, request: Request) -> Tiling:
 
 
 def _buffer_counts(problem: Problem) -> tuple[int, ...]:
-    return (3,) if problem.traced else (3, 2)
+    return (3,) if problem.traced else tuple(BUFFER_PENALTIES)
 
 
 def _widest_band(tiling: Tiling, room: float) -> Tiling | None:

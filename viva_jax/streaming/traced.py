@@ -52,7 +52,11 @@ def stream_traced(operands: Operands, request: Request, budget: int) -> jax.Arra
         # The three parts of a step belong to three chunks, so XLA is free to run them at once.
         def step(p: Any, state: Any) -> Any:
             out, blocks, y = state
-            return download(out, y, p - 1), upload(p + 1), multiply(blocks)
+            out, blocks, y = download(out, y, p - 1), upload(p + 1), multiply(blocks)
+            # XLA would write the product straight over the last one, and so first wait for that
+            # to leave. A factor of 1 that it cannot see through gives it a buffer of its own.
+            y, one = lax.optimization_barrier((y, jnp.ones((), y.dtype)))
+            return out, blocks, y * one
 
         kept = upload(0, [held])
         y = multiply(upload(0))

@@ -1,5 +1,7 @@
 """Compressing many weights, without waiting for each, and with only a few on the device at once."""
 
+import collections
+import contextlib
 import dataclasses
 import functools
 import math
@@ -11,16 +13,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from viva_jax.formats.catalog import FORMATS
 from viva_jax.hardware.devices import present_device
 from viva_jax.hardware.memory import default_bytes, in_host_memory
 from viva_jax.hardware.units import format_bytes, format_seconds
 from viva_jax.weights.compress import apply_recipe
+from viva_jax.weights.parts import unpack
 from viva_jax.weights.recipe import Recipe
 from viva_jax.weights.roles import Role
-from viva_jax.weights.weight import FLOAT_DTYPES
 
 # What one weight in transit takes: itself, its result, and float32 temporaries.
 WORKING_BYTES_PER_ELEMENT = 12
+# A call costs the host as long as a GPU takes for some 100 MB, so like weights share one.
+# A CPU would only compile for longer.
+GROUP_BYTES = 256 << 20
+LARGEST_GROUP = 8
+UNGROUPED_PLATFORMS = ("cpu",)
 
 
 class Task(NamedTuple):
@@ -86,48 +94,74 @@ def tree_bytes(tree: Any) -> int:
 def run_batch(tasks: Sequence[Task], budget: int | None) -> list[Any]:
     """Returns each task's result. Without a budget, the host's weights get the free memory."""
     results: dict[int, Any] = {}
-    flags: dict[int, jax.Array] = {}
-    from_host = {}
+    alike: dict[Any, list[int]] = collections.defaultdict(list)
+    from_host = []
     for place, task in enumerate(tasks):
         weight = task.weight
         if not isinstance(weight, np.ndarray | jax.Array) or isinstance(weight, jax.core.Tracer):
             results[place] = task.apply(weight)
         elif isinstance(weight, np.ndarray) or in_host_memory(weight):
-            from_host[place] = task
+            from_host.append(place)
         elif len(weight.sharding.device_set) > 1:
             results[place] = task.apply(weight)
         else:
-            results[place], flags[place] = _launch(task, weight)
-    _raise_unless_finite([tasks[place] for place in flags], list(flags.values()))
+            alike[weight.shape, weight.dtype, weight.sharding, task.recipe, task.role].append(place)
+    checks = []
+    # The largest go first, so that the device is busy while the host launches the rest.
+    for places in sorted(alike.values(), key=lambda places: -tasks[places[0]].weight.size):
+        size = _group_size(tasks[places[0]].weight, len(places))
+        for start in range(0, len(places), size):
+            group = [tasks[place] for place in places[start : start + size]]
+            # A short last group repeats a weight, rather than be compiled anew.
+            done, finite = _launch(group + group[:1] * (size - len(group)))
+            results.update(zip(places[start : start + size], done, strict=False))
+            checks.append((group, finite))
+    for group, finite in checks:
+        _raise_unless_finite(group, finite)
     if from_host:
         limit = default_bytes() if budget is None else budget
-        passed = _pass_through(list(from_host.values()), math.inf if limit is None else limit)
+        passed = _pass_through([tasks[p] for p in from_host], math.inf if limit is None else limit)
         results.update(zip(from_host, passed, strict=True))
     return [results[place] for place in range(len(tasks))]
 
 
+def _group_size(weight: jax.Array, count: int) -> int:
+    """How many of `count` like weights one call takes."""
+    if next(iter(weight.devices())).platform in UNGROUPED_PLATFORMS:
+        return 1
+    calls = math.ceil(count / min(LARGEST_GROUP, math.ceil(GROUP_BYTES / max(1, weight.nbytes))))
+    return math.ceil(count / calls)
+
+
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _compress_and_check(weight: jax.Array, recipe: Recipe, role: Role) -> tuple[Any, jax.Array]:
-    return apply_recipe(weight, recipe, **role._asdict()), jnp.isfinite(weight).all()
+def _compress_and_check(weights: list[Any], recipe: Recipe, role: Role) -> tuple[Any, jax.Array]:
+    results = [apply_recipe(weight, recipe, **role._asdict()) for weight in weights]
+    witnesses = weights
+    if recipe.format in FORMATS:  # a bad value makes a scale NaN, which saves reading it again
+        parts = map(unpack, results)
+        witnesses = jax.tree.leaves([(p.scales, p.channel_scales) for p in parts])
+    finite = [jnp.isfinite(values.astype(jnp.float32)).all() for values in witnesses]
+    return results, jnp.stack(finite).all()
 
 
-def _launch(task: Task, weight: Any) -> tuple[Any, Any]:
-    """Starts on one weight. Returns its result and whether it is finite, and waits for neither."""
-    if task.recipe.format in FLOAT_DTYPES or task.recipe == Recipe():  # a cast has its own checks
-        return task.apply(weight), True
-    try:
-        return _compress_and_check(weight, task.recipe, task.role)
-    except (TypeError, ValueError):
-        pass  # the plain way raises it again, with the weight's name
-    return task.apply(weight), True
+def _launch(group: list[Task]) -> tuple[list[Any], Any]:
+    """Starts on like weights. Returns their results and whether all are finite, without waiting."""
+    _, _, recipe, role = group[0]
+    if recipe.format in FORMATS or (recipe.sparsity and not recipe.format):  # a cast checks more
+        # If this fails, the plain way below fails too, and gives the weight's name.
+        with contextlib.suppress(TypeError, ValueError):
+            results, finite = _compress_and_check([task.weight for task in group], recipe, role)
+            if isinstance(finite, jax.core.Tracer):
+                return results, True
+            finite.copy_to_host_async()
+            return results, finite
+    return [task.apply(task.weight) for task in group], True
 
 
-def _raise_unless_finite(tasks: Sequence[Task], flags: list[Any]) -> None:
-    if any(isinstance(flag, jax.core.Tracer) for flag in flags):
-        return
-    for task, finite in zip(tasks, jax.device_get(flags), strict=True):
-        if not finite:
-            task.apply(task.weight)  # raises, with the place of the first bad value
+def _raise_unless_finite(group: list[Task], finite: Any) -> None:
+    if not finite:
+        for task in group:
+            task.apply(task.weight)  # raises for a bad one, with the place of its first bad value
 
 
 def _pass_through(tasks: list[Task], budget: float) -> Iterator[Any]:
@@ -141,10 +175,8 @@ def _pass_through(tasks: list[Task], budget: float) -> Iterator[Any]:
 def _result_bytes(task: Task) -> int:
     dtype = jax.dtypes.canonicalize_dtype(task.weight.dtype)
     shape = jax.ShapeDtypeStruct(task.weight.shape, dtype)
-    try:
-        return tree_bytes(_compress_and_check.eval_shape(shape, task.recipe, task.role)[0])
-    except (TypeError, ValueError):
-        pass  # as in `_launch`
+    with contextlib.suppress(TypeError, ValueError):  # as in `_launch`
+        return tree_bytes(_compress_and_check.eval_shape([shape], task.recipe, task.role)[0])
     return tree_bytes(task.apply(shape))
 
 
@@ -154,8 +186,8 @@ def _compress_whole(task: Task) -> Any:
         task = task._replace(weight=jax.device_put(weight, jax.memory.Space.Device))
         if len(weight.sharding.device_set) > 1:
             return jax.block_until_ready(task.apply(task.weight))
-    result, finite = _launch(task, task.weight)
-    _raise_unless_finite([task], [finite])  # the wait also keeps uploads from piling up
+    (result,), finite = _launch([task])
+    _raise_unless_finite([task], finite)  # the wait also keeps uploads from piling up
     return result
 
 
