@@ -1,9 +1,9 @@
 """Predicting the time of a product with a compressed weight."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
@@ -13,11 +13,15 @@ from viva_jax.planning.sizes import abstract_weight, count
 from viva_jax.weights.batches import tree_bytes
 from viva_jax.weights.checks import float_dtype
 from viva_jax.weights.recipe import Recipe
-from viva_jax.weights.weight import CompressedWeight
+from viva_jax.weights.weight import CompressedWeight, Encoding
 
+# Fitted to the kernel benchmark on an H100, and taken to hold for other cards.
 BANDWIDTH_SHARE = 0.92
-PEAK_SHARE = 0.72
-OVERLAP = 2.0
+DENSE_SHARE = 0.80
+SPARSE_SHARE = 0.60
+DECODE_FLOPS = 6.0  # what turning one code into a float costs, as operations of the plain cores
+QUANTIZING_SECONDS = 2e-6
+OVERLAP = 2.5  # the times for memory and for arithmetic add up as this power
 
 
 def estimate(
@@ -41,25 +45,30 @@ def estimate(
     weight = abstract_weight(shape, recipe, dtype)
     if weight.ndim != 2 or not weight.size:
         raise ValueError(f"shape must be a weight's (in, out), both positive, not {weight.shape}")
-    return product_time(spec, weight, tokens, float_dtype(jnp.dtype(dtype).type(0), "x"))
+    return product_time(spec, weight, tokens, float_dtype(jax.ShapeDtypeStruct((), dtype), "x"))
 
 
 def product_time(spec: DeviceSpec, weight: Any, tokens: int, dtype: jnp.dtype) -> Estimate:
     """`estimate` for an abstract weight."""
-    compressed = isinstance(weight, CompressedWeight)
-    kind = dtype.name
-    if compressed and weight._encoding.eight_bit_mma and weight.format in spec.peaks:
-        kind = weight.format
-    peak = spec.peak(kind, sparse=compressed and weight.sparsity is not None)
-    flops = 2 * tokens * weight.size
-    nbytes = tree_bytes(weight) + tokens * sum(weight.shape) * dtype.itemsize
-    times = {
-        "compute": flops / (PEAK_SHARE * peak),
-        "memory": nbytes / (BANDWIDTH_SHARE * spec.bandwidth),
-        "latency": LAUNCH_SECONDS,
-    }
+    encoding = weight._encoding if isinstance(weight, CompressedWeight) else Encoding(dtype.name)
+    kind, sparse = dtype.name, encoding.sparsity is not None
+    flops, inputs = 2 * tokens * weight.size, tokens * weight.shape[0]
+    nbytes = tree_bytes(weight) + (inputs + tokens * weight.shape[1]) * dtype.itemsize
+    decoded = weight.size if encoding.format else 0
+    if dtype == jnp.float32 and isinstance(weight, CompressedWeight):
+        nbytes, sparse = nbytes + 2 * 4 * weight.size, False  # XLA writes the dense weight out
+    elif encoding.eight_bit_mma and encoding.format in spec.peaks:
+        kind, decoded = encoding.format, 0
+    peak, bandwidth = spec.peak(kind, sparse=sparse), BANDWIDTH_SHARE * spec.bandwidth
+    compute = flops / (peak * (SPARSE_SHARE if sparse else DENSE_SHARE))
+    compute += decoded / (1 + sparse) * DECODE_FLOPS / spec.peak("float32")
+    memory, latency, quantizing = nbytes / bandwidth, LAUNCH_SECONDS, 0.0
+    if encoding.input_format:  # a kernel of its own reads `x` and writes its codes
+        latency += QUANTIZING_SECONDS
+        quantizing = inputs * (dtype.itemsize + 1) / bandwidth
+    times = {"compute": compute, "memory": memory + quantizing, "latency": latency}
     return Estimate(
-        seconds=times["latency"] + math.hypot(times["compute"], times["memory"]),
+        seconds=latency + quantizing + (compute**OVERLAP + memory**OVERLAP) ** (1 / OVERLAP),
         bottleneck=max(times, key=times.__getitem__),
         flops=flops,
         nbytes=nbytes,
