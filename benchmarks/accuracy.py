@@ -63,9 +63,10 @@ def main() -> None:
         vj.save(args.save, model.tensors())
     weights = [w for w in model.tensors().values() if isinstance(w, vj.CompressedWeight)]
     bits = 8 * sum(w.nbytes for w in weights) / max(sum(w.size for w in weights), 1)
+    perplexity = vj.models.perplexity(model, text[args.skip :])
     print(
         f"{args.model} {args.recipe} {args.method}, {bits:.2f} bits a weight: perplexity "
-        f"{vj.models.perplexity(model, text[args.skip :]):.3f}; {wall:.0f} s, {cpu:.0f} s of CPU time"
+        f"{perplexity:.3f}; {wall:.0f} s, {cpu:.0f} s of CPU time"
     )
 
 

@@ -94,6 +94,12 @@ def compress_with_outcome(
             f"{' or '.join(dict.fromkeys(map(str, ([rows], [*stack, rows]))))}, "
             f"not {list(statistics.peak.shape)}"
         )
+    shape = statistics.peak.shape
+    if statistics.gram.shape != (*shape, rows) or jnp.shape(statistics.count) != shape[:-1]:
+        raise ValueError(
+            f"statistics with a peak of shape {shape} need a gram of {(*shape, rows)} and a count "
+            f"of {shape[:-1]}, not {statistics.gram.shape} and {jnp.shape(statistics.count)}"
+        )
     weight, outcome = _compress_stack(array, statistics, recipe, axes)
     require_solved(outcome, statistics, name)
     return weight, outcome

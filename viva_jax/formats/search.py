@@ -55,7 +55,9 @@ def _stretches(format: Format, symmetric: bool) -> np.ndarray:
     if isinstance(format.element, Minifloat):  # a wider range moves the top value to a finer binade
         return np.linspace(0.8, 1.6, 21, dtype=np.float32)
     if format.bits == 8:
-        return np.linspace(0.85, 1.0, 16, dtype=np.float32)
+        # Clipping by one per cent already costs more than a step, so most tries lie near 1.
+        near = np.linspace(0.985, 1.015, 16)
+        return np.concatenate([near, [0.97, 0.94, 0.9, 0.85]]).astype(np.float32)
     stretches = np.linspace(0.65, 1.1, 19, dtype=np.float32)
     # These grids are lopsided, so a negative scale, which mirrors them, is a second choice.
     return np.concatenate([stretches, -stretches]) if symmetric else stretches

@@ -3,6 +3,7 @@
 from viva_jax.linen.conversion import compress, decompress
 from viva_jax.linen.layers import Dense, GatedMLP
 from viva_jax.linen.training import add_lora, merge_lora, quantization_aware
+from viva_jax.linen.watching import statistics
 
 __all__ = [
     "Dense",
@@ -12,4 +13,5 @@ __all__ = [
     "decompress",
     "merge_lora",
     "quantization_aware",
+    "statistics",
 ]

@@ -173,7 +173,7 @@ def _head_sensitivity(
 ) -> tuple[jax.Array | None, jax.Array]:
     def loss(head: jax.Array, x: jax.Array, draws: jax.Array) -> jax.Array:
         logs = jax.nn.log_softmax(rough_dot(rms_norm(x, norm, config.rms_norm_eps), head))
-        # Fisher information needs labels drawn from the model itself. One number a token draws them.
+        # Fisher information needs labels drawn from the model itself, here by one number each.
         below = jnp.cumsum(jnp.exp(lax.stop_gradient(logs)), -1) < draws
         labels = jnp.minimum(below.sum(-1, keepdims=True), logs.shape[-1] - 1)
         return -jnp.take_along_axis(logs, labels, -1).sum()

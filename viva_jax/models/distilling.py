@@ -34,6 +34,7 @@ from viva_jax.models.stages import Weights, dense, rough_block, run_windows
 from viva_jax.models.trainable import Rates, Trainee
 
 RATES = Rates(values=0.002, scales=0.001, norms=0.001)
+DEFAULT_STEPS = 256
 SECONDS_BETWEEN_SAVES = 300
 
 
@@ -46,7 +47,7 @@ def distill_tensors(
     journal: Journal,
     progress: Progress,
 ) -> dict[str, Any]:
-    """Returns the student's kept values, scales and norms after `steps` steps on the KL divergence."""
+    """Returns the student's kept values, scales and norms after training on the KL divergence."""
     config, count = block_config(config), config.num_hidden_layers
     targets = embed(teacher[TABLE], windows)
     for index in range(count):

@@ -1,4 +1,4 @@
-"""Taking calibration windows through a decoder's tensors, with one block on the device at a time."""
+"""Taking calibration windows through a decoder's tensors, one block on the device at a time."""
 
 import dataclasses
 from collections.abc import Mapping

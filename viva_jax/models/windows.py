@@ -80,7 +80,7 @@ def as_windows(config: Config, batches: Any, name: str = "windows") -> np.ndarra
     if len(shapes) > 1 or any(len(shape) != 1 for shape in shapes):
         raise ValueError(
             f"{name} must be [batch, length] with one length, but rows have the shapes "
-            f"{', '.join(str(list(shape)) for shape in shapes[:4])}; cut the text into equal windows"
+            f"{', '.join(str(list(shape)) for shape in shapes[:4])}; cut equal windows"
         )
     if not any(piece.size for piece in pieces):
         raise ValueError(f"there are no tokens in {name}")

@@ -5,6 +5,7 @@ from viva_jax.nn.layers import Embed, GatedMLP, Linear
 from viva_jax.nn.moe import MoE
 from viva_jax.nn.report import Summary
 from viva_jax.nn.variables import Compressed
+from viva_jax.nn.watching import statistics
 
 __all__ = [
     "Compressed",
@@ -15,5 +16,6 @@ __all__ = [
     "Summary",
     "compress",
     "decompress",
+    "statistics",
     "summary",
 ]

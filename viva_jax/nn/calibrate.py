@@ -1,15 +1,13 @@
-"""Gathering the statistics of a Flax model's layers, and compressing their kernels by them."""
+"""Compressing a Flax model's kernels by the inputs that they meet."""
 
-import functools
-import math
-import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from viva_jax.calibration.feedback import refit
 from viva_jax.calibration.methods import (
     compress_with_outcome,
     dense_weight,
@@ -19,34 +17,42 @@ from viva_jax.calibration.methods import (
     require_finite_inputs,
 )
 from viva_jax.calibration.statistics import Statistics, gather
-from viva_jax.nn.editing import Observer
 from viva_jax.nn.finding import Layer
 from viva_jax.nn.selection import Job, Result
+from viva_jax.nn.watching import Observed, as_batches, gather_layers, watch
 from viva_jax.weights.compress import apply_recipe
+from viva_jax.weights.recipe import Recipe
 
-# Given an observer and the layers' paths, returns the model's forward pass with it attached.
-Observed = Callable[[Observer, Collection[str]], Callable[..., Any]]
+# Inputs that moved by more than this share of their energy are other rows, not noisier ones:
+# the model chooses its rows by their values, or draws random numbers.
+LARGEST_DRIFT = 0.5
 
 
 def calibrate(observed: Observed, jobs: Sequence[Job], batches: Iterable[Any]) -> Iterator[Result]:
-    """Runs the dense model on every batch, and then yields each job's weight and a remark."""
+    """Yields each job's weight and a remark. `observed` must see the weights yielded so far.
+
+    One pass of the dense model serves every method but "best", which takes two more a layer.
+    """
+    by_path = {job[0].path: job for job in jobs}
     layers = [layer for layer, recipe in jobs if needs_inputs(recipe, layer.path)]
     for layer in layers:
         dense_weight(layer.kernel, layer.path)
+    # The matrices of a stack are replaced together, and would each make up for the same drift.
+    refitted = [a.path for a in layers if by_path[a.path][1].method == "best" and _is_single(a)]
+    batches = list(as_batches(batches)) if refitted else batches
+    original = _Recording(observed, refitted) if refitted else None
     statistics = gather_layers(observed, layers, batches)
     for path, one in statistics.items():  # before the first weight is replaced
         require_finite_inputs(one, path)
     for layer, recipe in jobs:
-        axes: Any = {"in_axis": layer.in_axis, "out_axis": layer.out_axis, "name": layer.path}
         if layer.path not in statistics:
-            yield layer.path, apply_recipe(layer.kernel, plain(recipe), **axes), None
-            continue
-        weight, outcome = compress_with_outcome(
-            layer.kernel, recipe, statistics.pop(layer.path), **axes
-        )
-        assert outcome is not None
-        errors = (float(np.max(error)) for error in (outcome.error, outcome.plain_error))
-        yield layer.path, weight, remark(*errors, note=describe(outcome, layer.matrix_shape[-2]))
+            yield layer.path, apply_recipe(layer.kernel, plain(recipe), **_place(layer)), None
+    for done, path in enumerate(list(statistics)):
+        layer, recipe = by_path[path]
+        inputs = layer.kernel, statistics.pop(path)
+        if done and original is not None and path in refitted:
+            inputs = _refitted(layer, original, _Recording(observed, [path]), batches) or inputs
+        yield _compressed(layer, recipe, *inputs)
 
 
 def remark(error: float, plain_error: float, note: str | None) -> str:
@@ -55,77 +61,53 @@ def remark(error: float, plain_error: float, note: str | None) -> str:
     return "; ".join(filter(None, (errors, note)))
 
 
-def gather_layers(
-    observed: Observed, layers: Sequence[Layer], batches: Iterable[Any]
-) -> dict[str, Statistics]:
-    """Returns the statistics of each layer's inputs, by path, with the axes of its stack in front.
-
-    A batch is the model's one argument, a tuple of its arguments, or a mapping of its keyword
-    arguments. A lone array is one batch.
-    """
-    if isinstance(batches, str | bytes) or not isinstance(batches, Iterable):
-        raise TypeError(
-            f"calibration must be batches of the model's inputs, not a {type(batches).__name__}"
-        )
-    lone = hasattr(batches, "shape") or isinstance(batches, Mapping)
-    collector = _Collector()
-    run, count = observed(collector.observe, [layer.path for layer in layers]), 0
-    for batch in [batches] if lone else batches:
-        if isinstance(batch, Mapping):
-            result = run(**batch)
-        else:
-            result = run(*batch) if isinstance(batch, tuple) else run(batch)
-        jax.block_until_ready(result)
-        collector.settle()
-        count += 1
-    if not count:
-        raise ValueError("calibration holds no batch; an iterator can be used only once")
-    return {layer.path: collector.take(layer) for layer in layers}
+def _compressed(layer: Layer, recipe: Recipe, kernel: jax.Array, statistics: Statistics) -> Result:
+    weight, outcome = compress_with_outcome(kernel, recipe, statistics, **_place(layer))
+    assert outcome is not None
+    errors = (float(np.max(error)) for error in (outcome.error, outcome.plain_error))
+    return layer.path, weight, remark(*errors, note=describe(outcome, layer.matrix_shape[-2]))
 
 
-class _Collector:
-    """Sums statistics for each matrix of each layer."""
+def _place(layer: Layer) -> dict[str, Any]:
+    return {"in_axis": layer.in_axis, "out_axis": layer.out_axis, "name": layer.path}
 
-    def __init__(self) -> None:
-        self._sums: dict[tuple[str, int], Statistics] = {}
-        self._waiting: list[tuple[Any, ...]] = []
-        self._lock = threading.Lock()
 
-    def observe(self, path: str, x: jax.Array, index: jax.Array, sizes: jax.Array | None) -> None:
-        if any(isinstance(a, jax.core.Tracer) for a in (x, index, sizes, jnp.zeros(()))):
-            jax.debug.callback(functools.partial(self._wait, path), x, index, sizes)
-        else:
-            self._add(path, x, index, sizes)
+def _is_single(layer: Layer) -> bool:
+    return len(layer.matrix_shape) == 2
 
-    def settle(self) -> None:
-        """Adds the inputs that compiled code has handed over."""
-        jax.effects_barrier()
-        while self._waiting:
-            self._add(*self._waiting.pop(0))
 
-    def take(self, layer: Layer) -> Statistics:
-        *stack, inputs, _ = layer.matrix_shape
-        nothing = gather(jnp.zeros((0, inputs), jnp.float32))
-        each = [self._sums.pop((layer.path, i), nothing) for i in range(math.prod(stack))]
-        return jax.tree.map(lambda *a: jnp.stack(a).reshape((*stack, *a[0].shape)), *each)
+class _Recording:
+    """The model as it is now, which can be asked for one layer's inputs."""
 
-    def _wait(self, path: str, *arrays: Any) -> None:
-        # A callback must not start JAX computations of its own, which could deadlock.
-        with self._lock:
-            self._waiting.append((path, *jax.tree.map(np.array, arrays)))
+    def __init__(self, observed: Observed, paths: Sequence[str]):
+        self._wanted: dict[str, list[Any]] = {}
+        self._run = watch(observed, paths, lambda path, x, *_: self._wanted.get(path, []).append(x))
 
-    def _add(self, path: str, x: Any, index: Any, sizes: Any) -> None:
-        if not jnp.issubdtype(x.dtype, jnp.floating) or x.dtype.itemsize not in (2, 4):
-            x = x.astype(jnp.float32)
-        if sizes is None:
-            return self._count(path, int(index), gather(x))
-        ends = np.minimum(np.cumsum(sizes), len(x)).tolist()
-        for expert, start, end in zip(np.ravel(index).tolist(), [0, *ends], ends, strict=False):
-            if end > start:
-                # Whole powers of two, so that ragged groups share a few compiled programs.
-                rows = start + np.arange(max(64, 1 << (end - start - 1).bit_length()))
-                self._count(path, expert, gather(x[np.minimum(rows, end - 1)], where=rows < end))
+    def inputs(self, path: str, batch: Any) -> list[Any]:
+        self._wanted = {path: []}
+        self._run(batch)
+        return self._wanted.pop(path)
 
-    def _count(self, path: str, index: int, statistics: Statistics) -> None:
-        key = path, index
-        self._sums[key] = self._sums[key] + statistics if key in self._sums else statistics
+
+def _refitted(
+    layer: Layer, original: _Recording, current: _Recording, batches: Iterable[Any]
+) -> tuple[jax.Array, Statistics] | None:
+    """The kernel that takes the present inputs to the original's outputs, and their statistics."""
+    sums: Any = None
+    for batch in batches:
+        before, now = original.inputs(layer.path, batch), current.inputs(layer.path, batch)
+        if [x.shape for x in before] != [x.shape for x in now]:
+            return None
+        for new in map(_drift, now, before):
+            sums = new if sums is None else [a + b for a, b in zip(sums, new, strict=True)]
+    if sums is None or not sums[2] < LARGEST_DRIFT * sums[0].energy.sum():
+        return None
+    matrix = layer.axes.fold(layer.kernel).astype(jnp.float32)
+    matrix = refit(matrix, sums[0], sums[1] @ matrix)
+    return layer.axes.unfold(matrix).astype(layer.kernel.dtype), sums[0]
+
+
+@jax.jit
+def _drift(x: jax.Array, original: jax.Array) -> tuple[Statistics, jax.Array, jax.Array]:
+    change = original.astype(jnp.float32) - x
+    return gather(x), x.T.astype(jnp.float32) @ change, jnp.sum(change**2)
