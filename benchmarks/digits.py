@@ -3,8 +3,8 @@
     python benchmarks/digits.py             # about a minute on a CPU
     python benchmarks/digits.py --seeds 1
 
-The data are scikit-learn's 1,797 handwritten digits (Alpaydin and Kaynak, UCI, CC BY 4.0). Five-fold
-cross-validation tests each of them once per seed. The network is 64-32-16-16-10 with ReLU. It is
+The data are scikit-learn's 1,797 handwritten digits (Alpaydin and Kaynak, UCI, CC BY 4.0).
+Five-fold cross-validation tests each once per seed. The network is 64-32-16-16-10 with ReLU. It is
 trained for 400 steps of full-batch AdamW, and every method then takes 400 more from there, as does
 the dense one. Every accuracy is that of the model that `vj.nn.compress` deploys. The exit status is
 1 if a trained model ends a point or more below the dense one.

@@ -75,6 +75,7 @@ def compress(
     def calibrate(jobs: list[Job]) -> Iterable[Result]:
         from viva_jax.nn.calibrate import calibrate
 
+        assert calibration is not None
         return calibrate(observed, jobs, calibration)
 
     rows = {path: row_of(layer, note=skipped.get(path)) for path, layer in by_path.items()}

@@ -92,7 +92,7 @@ class Interceptor:
         if module.use_bias and bias is None:
             raise ValueError(f"the variables hold no bias for {'/'.join(module.path)}")
         x, kernel, bias = own.promoted(module, inputs, kernel, bias)
-        multiply = functools.partial(
+        multiply: Any = functools.partial(
             products.linear,
             precision=module.precision,
             out_dtype=getattr(module, "preferred_element_type", None),

@@ -101,10 +101,10 @@ class GatedMLP(linen.Module):
             "backend",
         ]
         dense = functools.partial(Dense, use_bias=False, **{n: getattr(self, n) for n in shared})
-        x, gate, _, options = dense(self.hidden_features, name="gate_proj").operands(x)
-        x, up, _, _ = dense(self.hidden_features, name="up_proj").operands(x)
+        x, gate, _, options = dense(features=self.hidden_features, name="gate_proj").operands(x)
+        x, up, _, _ = dense(features=self.hidden_features, name="up_proj").operands(x)
         hidden = products.gated_linear(x, gate, up, activation=self.activation, **options)
-        return dense(x.shape[-1], name="down_proj")(hidden)
+        return dense(features=x.shape[-1], name="down_proj")(hidden)
 
 
 def special_kernel(module: linen.Module, name: str) -> Kernel | None:

@@ -31,7 +31,8 @@ def editing(model: Model, inplace: bool) -> Iterator[Model]:
     """Gives the model or a copy, with any joined layers apart, so that rules can name them."""
     require_module(model)
     target: Any = model if inplace else copy_of(model)
-    joining = [m for _, m in nnx.iter_modules(target, graph=True) if hasattr(m, "separate_layers")]
+    modules: list[Any] = [module for _, module in nnx.iter_modules(target, graph=True)]
+    joining = [module for module in modules if hasattr(module, "separate_layers")]
     for module in joining:
         module.separate_layers()
     try:

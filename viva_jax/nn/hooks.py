@@ -76,7 +76,8 @@ class Contract:
         if kernel.ndim != self.rank:
             raise products.stack_error(kernel)
         multiply = functools.partial(self._multiply, options)
-        y = (contraction.einsum if is_einsum else contraction.dot_general)(*operands, multiply)
+        contract = contraction.einsum if is_einsum else contraction.dot_general
+        y = contract(*operands, multiply=multiply)  # type: ignore[misc]
         return products.resharded(y, options.get("out_sharding"))
 
     def _multiply(self, options: dict[str, Any], x: jax.Array, w: Kernel) -> jax.Array:

@@ -31,6 +31,8 @@ class Linear(nnx.Linear):
         **options: Those of `nnx.Linear`, `rngs` among them, but not `dot_general`.
     """
 
+    kernel: Any  # a Param, a Compressed, or what training puts around either
+
     def __init__(
         self,
         in_features: int,

@@ -104,7 +104,8 @@ def gradient_scores(loss: Callable[[Any, Any], jax.Array], params: Any, batches:
     """
     rest = None
     if isinstance(params, nnx.Module):
-        graph, params, rest = nnx.split(params, nnx.Param, ..., graph=True)
+        graph, state = nnx.split(params, graph=True)
+        params, rest = (nnx.filter_state(state, f) for f in (nnx.Param, nnx.Not(nnx.Param)))
 
     def objective(params: Any, rest: Any, batch: Any) -> tuple[jax.Array, Any]:
         if rest is None:

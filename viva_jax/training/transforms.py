@@ -23,7 +23,7 @@ from viva_jax.weights.rules import RecipeSpec
 class MaskState(NamedTuple):
     """The steps taken, which entries of each kernel are kept, and the inner optimizer's state."""
 
-    count: jax.Array
+    steps: jax.Array
     masks: dict[str, jax.Array]
     inner: optax.OptState
 
@@ -101,7 +101,7 @@ def gradual_pruning(
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, MaskState]:
         weights, found = by_path(_required(params)), targets.axes(params)
-        step, span = state.count + 1 - begin_step, end_step - begin_step
+        step, span = state.steps + 1 - begin_step, end_step - begin_step
         due = (step == span) | ((step > 0) & (step < span) & (step % every == 0))
         shrink = functools.partial(_shrink, 1 - (1 - step / span) ** 3, step == span)
         masks = lax.cond(
@@ -163,7 +163,7 @@ def _masked_step(inner: Any, grads: Any, state: MaskState, params: Any, extra: A
     weights = by_path(params)
     pairs = {name: (mask, weights[name]) for name, mask in state.masks.items()}
     updates = edited(updates, pairs, lambda update, pair: jnp.where(pair[0], update, -pair[1]))
-    return updates, MaskState(optax.safe_increment(state.count), state.masks, inner_state)
+    return updates, MaskState(optax.safe_increment(state.steps), state.masks, inner_state)
 
 
 def _shrink(share: jax.Array, last: jax.Array, w: jax.Array, mask: jax.Array) -> jax.Array:
