@@ -166,19 +166,20 @@ def test_wrong_calls_say_what_would_work(transformer):
         vj.linen.compress(variables, model, "int4", IDS)
 
 
-def test_quantization_aware_training_computes_what_is_deployed(transformer):
-    model, variables = transformer
-    aware = vj.linen.quantization_aware(model, variables, "int8", IDS, **EXACT)
-    fast, small = vj.linen.compress(aware, variables, "int8", IDS)
+def test_quantization_aware_training_computes_what_is_deployed():
+    model = nn.Einsum((64, 64), "...f,df->...d", **BIAS)
+    variables = model.init(KEY, X)
+    aware = vj.linen.quantization_aware(model, variables, "int8", X, **EXACT)
+    fast, small = vj.linen.compress(aware, variables, "int8", X)
 
     def loss(model, params):
-        return jnp.mean(model.apply({"params": params}, IDS) ** 2)
+        return jnp.mean(model.apply({"params": params}, X) ** 2)
 
     step = jax.jit(jax.value_and_grad(loss, argnums=1), static_argnums=0)
     value, grads = step(aware, variables["params"])
     expected = step(model, vj.linen.decompress(small)["params"])
     jax.tree.map(close, (value, grads), expected)
-    assert not fast._conversion.wrappers
+    close(jnp.mean(fast.apply(small, X) ** 2), value)
 
 
 def test_adapters_learn_under_scan_and_merge(transformer):

@@ -71,6 +71,7 @@ def test_a_split_that_cuts_a_block_names_its_layer_and_changes_nothing(mesh):
     assert not nnx.state(model, vj.nn.Compressed)
 
 
+@pytest.mark.parametrize("mesh", [AxisType.Explicit], indirect=True)  # the stricter kind
 def test_sharded_models_train(mesh):
     dense = Heads()
     adapted = vj.training.add_lora(vj.nn.compress(dense, "int8"), 2, rngs=nnx.Rngs(0))

@@ -1,3 +1,4 @@
+import collections
 import gc
 import weakref
 
@@ -108,6 +109,13 @@ def test_shared_kernels_and_layers_stay_shared():
     assert small.a is small.again and small.a.kernel is small.b.kernel
     close(small.b(X), X @ vj.decompress(small.a.kernel[...]) + b.bias[...])
     assert notes(Holder(a=a, b=b), {"b": None, "*": "int8"}) == {"a": "left by the rule 'b'"}
+
+
+def test_layers_are_found_in_any_container():
+    pair = collections.namedtuple("Pair", "first second")
+    a, b, c = (nnx.Linear(64, 64, **options()) for _ in range(3))
+    model = Holder(named=nnx.Dict(a=a), other=nnx.data(pair(b, [c])))
+    assert list(notes(model, "int8")) == ["named/a", "other/first", "other/second/0"]
 
 
 def test_an_embedding_and_its_tied_head_wait_for_a_rule_that_names_them():

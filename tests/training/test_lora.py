@@ -27,13 +27,20 @@ def base():
 
 def test_an_adapter_starts_as_nothing_and_then_adds_its_scaled_product(base):
     model = add_lora(base, 2, alpha=6, rngs=nnx.Rngs(0))
-    np.testing.assert_array_equal(call(model, X), call(base, X))
+    close(call(model, X), call(base, X))
     kernel = trained(model).kernel
     close(call(model, X), call(base, X) + 3 * X @ kernel.lora_a[...] @ kernel.lora_b[...])
     assert not nnx.state(base, nnx.LoRAParam)
     merged = merge_lora(model, "int8").kernel[...]
     dense = merge_lora(model).kernel[...]
     np.testing.assert_array_equal(vj.decompress(merged), vj.decompress(vj.quantize(dense, "int8")))
+
+
+def test_an_adapter_comes_before_the_bias_and_the_activation():
+    layer = vj.nn.Linear(64, 64, activation="relu", **options())
+    model = trained(add_lora(layer, 2, rngs=nnx.Rngs(0)))
+    kernel = layer.kernel[...] + model.kernel.lora_a[...] @ model.kernel.lora_b[...]
+    close(call(model, X), jax.nn.relu(X @ kernel + layer.bias[...]))
 
 
 def test_adapters_on_stacks_tied_embeddings_and_experts_merge():

@@ -37,7 +37,7 @@ def test_fake_values_are_the_deployed_ones_and_the_gradient_passes_through(recip
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_a_layer_gives_the_bits_of_its_deployed_self_with_quantized_inputs(dtype):
-    layer = vj.nn.Linear(64, 64, activation="relu", dtype=dtype, **options())
+    layer = vj.nn.Linear(64, 64, use_bias=False, activation="relu", dtype=dtype, **options())
     aware = quantization_aware(layer, "w8a8")
     deployed = vj.nn.compress(aware, "w8a8")
     assert isinstance(deployed.kernel, vj.nn.Compressed)

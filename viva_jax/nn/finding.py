@@ -102,12 +102,15 @@ def _attributes(node: Any, path: str, above: tuple[int, ...]) -> Iterator[tuple]
         return
     if isinstance(node, dict | nnx.Dict):
         children = list(node.items())
-    elif isinstance(node, list | tuple | nnx.List):
+    elif isinstance(node, nnx.List):
         children = list(enumerate(node))
     elif isinstance(node, nnx.Pytree):
         children = list(vars(node).items())
-    else:
-        return
+    else:  # a list, or any other pytree, one level at a time
+        pairs, _ = jax.tree_util.tree_flatten_with_path(node, lambda child: child is not node)
+        children = [
+            (jax.tree_util.keystr(keys, simple=True), child) for keys, child in pairs if keys
+        ]
     for name, child in children:
         if isinstance(child, nnx.Variable | hooks.KernelModule):
             yield f"{path}{name}", node, name, child
