@@ -13,7 +13,6 @@ import contextlib
 import dataclasses
 import faulthandler
 import fcntl
-import functools
 import json
 import multiprocessing
 import os
@@ -29,14 +28,8 @@ import jax
 from viva_jax.kernels import cost, timing
 from viva_jax.kernels.card import default_card
 from viva_jax.kernels.choice import ranked
-from viva_jax.kernels.hopper_kernel import HopperTuning
-from viva_jax.kernels.run import run_product
+from viva_jax.kernels.run import run_product, tuning_from
 from viva_jax.kernels.trial import Trial, reference, worst_error
-from viva_jax.kernels.warp_kernel import WarpTuning
-
-
-def tuning_from(fields):
-    return (HopperTuning if "slabs" in fields else WarpTuning)(**fields)
 
 
 def draw(job, product, card):
@@ -63,32 +56,37 @@ def alone_on_gpu(path):
 def measure(job, path):
     trial = Trial(**job["trial"])
     card = default_card().portable() if job.get("portable") else default_card()
-    product, key = trial.product, jax.random.PRNGKey(0)
-    count = timing.copy_count(trial.shapes, 2 * trial.tokens * trial.inputs * trial.outputs)
+    product, key, shapes = trial.product, jax.random.PRNGKey(0), trial.shapes
+    count = timing.copy_count(timing.tree_bytes(shapes.weights), trial.tokens)
 
     def prepare(key):
         operands = trial.operands(key)
         return operands, reference(product, operands)
 
+    def compiled(tuning):
+        def kernel(rest, weights):
+            return run_product(product, tuning, card, *rest._replace(weights=weights))
+
+        return timing.lower_over(
+            kernel, shapes._replace(weights=()), shapes.weights, count
+        ).compile()
+
     prepared = jax.jit(prepare).lower(key).compile()
-    duplicate = jax.jit(lambda o: timing.make_copies(o, 1)[0]).lower(trial.shapes).compile()
-    y, answer = (
-        jax.ShapeDtypeStruct((trial.tokens, trial.outputs), d) for d in (trial.dtype, "f4")
-    )
-    check = worst_error.lower(y, answer, answer).compile()
+    y = jax.ShapeDtypeStruct((trial.tokens, trial.outputs), trial.dtype)
+    check = worst_error.lower(y, *prepared.out_info[1]).compile()
+    copy = jax.jit(timing.copy_of).lower(shapes.weights).compile()
     programs = {}
     for tuning in draw(job, product, card):
-        kernel = functools.partial(run_product, product, tuning, card)
         try:
-            programs[tuning] = timing.lower_over(kernel, [trial.shapes] * count).compile()
+            programs[tuning] = compiled(tuning)
         except Exception as error:
             print(trial, tuning, repr(error)[:300], flush=True)
     with alone_on_gpu(path) as results:
         start = time.time()
         operands, expected = prepared(key)
-        copies = [duplicate(operands) for _ in range(count)]
-        errors = {t: float(check(run(copies)[-1], *expected)) for t, run in programs.items()}
-        timers = {t: timing.timer(run, copies, 0.004) for t, run in programs.items()}
+        rotation = timing.Rotation(operands._replace(weights=()), operands.weights, count, copy)
+        errors = {t: float(check(rotation.run(run), *expected)) for t, run in programs.items()}
+        timers = {t: rotation.timer(run, 0.002) for t, run in programs.items()}
         for tuning, microseconds in timing.in_turns(timers).items():
             record = {
                 "trial": job["trial"],
@@ -119,7 +117,7 @@ def main():
     parser.add_argument("plan")
     parser.add_argument("out")
     parser.add_argument("--seconds", type=float, default=120)
-    parser.add_argument("--workers", type=int, default=max(1, os.cpu_count() - 2))
+    parser.add_argument("--workers", type=int, default=max(1, os.cpu_count() - 1))
     args = parser.parse_args()
     with open(args.plan) as file:
         jobs = json.load(file)

@@ -9,6 +9,9 @@ from viva_jax.checkpoints.saving import load, save
 from viva_jax.extras import import_extra
 from viva_jax.hardware.devices import DeviceSpec, device_spec
 from viva_jax.hardware.roofline import roofline
+from viva_jax.measuring.health import doctor
+from viva_jax.measuring.speed import bench
+from viva_jax.measuring.tuning import autotune
 from viva_jax.ops.explain import explain
 from viva_jax.ops.gemm import gemm
 from viva_jax.ops.grouped import grouped_linear
@@ -33,11 +36,14 @@ __all__ = [
     "MemoryBudget",
     "Recipe",
     "Timeline",
+    "autotune",
+    "bench",
     "calibration",
     "compress",
     "compression_stats",
     "decompress",
     "device_spec",
+    "doctor",
     "estimate",
     "explain",
     "gated_linear",

@@ -1,47 +1,82 @@
-"""Compiles every kernel variant for each card, without a GPU: python -m tests.kernels.compile_all"""
+"""Compiles every kernel variant for each card without a GPU, and inspects the machine code.
+
+    python -m tests.kernels.compile_all
+
+It needs `jax[cuda13-local]`, and ptxas and nvdisasm on the PATH.
+"""
 
 import concurrent.futures
 import functools
 import os
+import re
 import subprocess
 import sys
+import tempfile
 
+from tests.kernels.hazards import hazards
 from tests.kernels.offline import CARDS, pretending
+from viva_jax.kernels.choice import choose
 from viva_jax.kernels.run import run_product
+from viva_jax.kernels.trial import Trial
 from viva_jax.kernels.variants import variants
 
+# What the cost model picks for these is compiled too: full-sized tiles, and the smallest shapes.
+CHOSEN = [
+    *(Trial("int4", tokens, 4096, 14336) for tokens in (1, 64, 4608)),
+    *(Trial(recipe, 1024, 4096, 4096) for recipe in ("int4+2:4", "2:4", "w8a8+2:4", "nf4")),
+    Trial("bfloat16", 1024, 4096, 4096, weights=2, activation="silu"),
+    Trial("int4", 1, 1, 1),
+    Trial("2:4", 300, 6, 1),
+]
+MARK = "@@ "
 
-def compile_variants(card):
-    count = 0
+
+def compile_kernels(card):
+    chosen = [(repr(trial), trial, choose(trial.product, card)) for trial in CHOSEN]
     with pretending(card) as compile_function:
-        for name, trial, tuning in variants(card):
-            print(f"{card.name}: {name}", flush=True)
+        for name, trial, tuning in (*variants(card), *chosen):
+            print(f"\n{MARK}{name}", flush=True)
             kernel = functools.partial(run_product, trial.product, tuning, card)
             assert "mosaic_gpu" in compile_function(kernel, *trial.shapes).as_text()
-            count += 1
-    print(f"{card.name}: {count} kernels compiled")
 
 
-def check(name):
-    """Compiles for one card in a process of its own, and reads what ptxas says."""
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "MOSAIC_GPU_DUMP_PTXAS": "1"}
-    command = [sys.executable, "-m", "tests.kernels.compile_all", name]
+def machine_code(ptx):
+    with tempfile.NamedTemporaryFile() as cubin:
+        assemble = ["ptxas", "-arch=sm_90a", "-o", cubin.name, "-"]
+        subprocess.run(assemble, input=ptx, text=True, check=True, capture_output=True)
+        return subprocess.check_output(["nvdisasm", "-c", cubin.name], text=True)
+
+
+def complaints(log):
+    """What is wrong with one variant, given its PTX and the report of ptxas."""
+    yield from re.findall(r".*(?:Performance Loss|'setmaxnreg' ignored).*", log)
+    for ptx in re.findall(r"^\.version.*?(?=^// Generated|^ptxas |\Z)", log, re.S | re.M):
+        if "wgmma" in ptx:
+            yield from (f"races with an MMA: {line}" for line in hazards(machine_code(ptx)))
+
+
+def check(card_name):
+    """Compiles for one card, in a process of its own because JAX can pretend only once."""
+    dumps = {"MOSAIC_GPU_DUMP_PTXAS": "1", "MOSAIC_GPU_DUMP_PTX": "1", "JAX_PLATFORMS": "cpu"}
     done = subprocess.run(
-        command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        [sys.executable, "-m", "tests.kernels.compile_all", card_name],
+        env=os.environ | dumps,
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
     )
-    lines, variant, complaints = done.stdout.splitlines(), "", []
-    for line in lines:
-        if line.startswith(name):
-            variant = line
-        elif "Performance Loss" in line or "setmaxnreg" in line:
-            complaints.append(f"{variant}: {line}")
-    print(*(lines[-40:] if done.returncode else [variant]), *complaints, sep="\n", flush=True)
-    return done.returncode == 0 and not complaints
+    logs = dict(part.split("\n", 1) for part in done.stdout.split(f"\n{MARK}")[1:])
+    if done.returncode or not logs or not all(".version" in log for log in logs.values()):
+        print(f"{card_name}: failed at {list(logs)[-1:]}\n{done.stdout[-3000:]}")
+        return False
+    found = [f"  {name}: {text}" for name, log in logs.items() for text in complaints(log)]
+    print(f"{card_name}: {len(logs)} kernels compiled", *found, sep="\n", flush=True)
+    return not found
 
 
 if __name__ == "__main__":
     if len(sys.argv) > 1:
-        compile_variants(CARDS[sys.argv[1]])
+        compile_kernels(CARDS[sys.argv[1]])
     else:
         with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
             sys.exit(not all(list(pool.map(check, reversed(CARDS)))))

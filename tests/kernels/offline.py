@@ -19,8 +19,8 @@ def _target(card):
     extension = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
     facts = {
         "core_count": card.sms,
-        "shared_memory_per_block_optin": card.shared_bytes + 128,
-        "shared_memory_per_core": card.shared_bytes + 128 + 1024,
+        "shared_memory_per_block_optin": card.shared_bytes + 1024,
+        "shared_memory_per_core": card.shared_bytes + 2048,
         "shared_memory_per_block": 48 * 1024,
         "threads_per_warp": 32,
         "threads_per_block_limit": 1024,

@@ -10,6 +10,8 @@ from viva_jax.kernels.product import Product, ceil_div, round_up
 from viva_jax.kernels.run import Tuning, kernel_for
 from viva_jax.kernels.warp_kernel import WarpTuning
 
+_SMALLEST = WarpTuning(tokens=16, tiles=1, team=4, teams=1, stages=3)  # fits whatever the product
+
 
 def candidates(product: Product, card: Card) -> list[Tuning]:
     """Those worth considering, in no order."""
@@ -19,6 +21,7 @@ def candidates(product: Product, card: Card) -> list[Tuning]:
             found += _streaming(product, card)
         if not card.hopper:
             found += _tiled(product, card)
+            found.append(_SMALLEST)
     if card.hopper and (product.encoding is not None or product.outputs % 8 == 0):
         found += _hopper(product, card)
     return list(dict.fromkeys(tuning for tuning in found if tuning is not None))
@@ -63,10 +66,10 @@ def _streaming(p: Product, card: Card) -> Iterator[Tuning | None]:
         tiles = ceil_div(share, ceil_div(share, most))
         if p.experts is not None:
             tiles = 2 ** (tiles.bit_length() - 1)
-        for blocks, stages in itertools.product((1, 2, 4), (2, 3, 5)):
+        for blocks, stages in itertools.product((1, 2, 4), (2, 3, 4)):
             if blocks == 1 or (blocks * tiles * p.weights <= 8 and p.blocks >= 4 * blocks * teams):
                 tuning = WarpTuning(tokens, tiles, team, teams, stages, blocks, ranks)
-                yield _deepest(p, tuning, (card.shared_bytes + 1024) // per_sm - 1024)
+                yield _deepest(p, tuning, (card.shared_bytes + 2048) // per_sm - 2048)
 
 
 def _tiled(p: Product, card: Card) -> Iterator[Tuning | None]:
@@ -78,16 +81,17 @@ def _tiled(p: Product, card: Card) -> Iterator[Tuning | None]:
     ):
         tiles = min(p.tiles, 4, sums // (tokens // 2 * p.weights))
         if tiles:
-            yield _deepest(p, WarpTuning(tokens, tiles, team, teams, 4, blocks), card.shared_bytes)
+            tuning = WarpTuning(tokens, tiles, team, teams, 4, blocks)
+            yield _deepest(p, tuning, card.shared_bytes)
 
 
 def _hopper(p: Product, card: Card) -> Iterator[Tuning | None]:
-    sizes = (8, 16, 32, 48, 64, 96, 128, 160, 176, 192, 208, 224, 256)
+    sizes = (16, 32, 48, 64, 96, 128, 144, 160, 176, 192, 208, 224, 256)
     for tokens, (slabs, warpgroups), blocks, (sharing, ranks) in itertools.product(
         _token_tiles(p, sizes),
         ((1, 1), (1, 2), (2, 2), (1, 3), (1, 4)),
         (1, 2, 4),
-        ((1, 1), (2, 1), (1, 2), (1, 3), (1, 4)),
+        ((1, 1), (2, 1), (1, 2), (1, 3), (1, 4), (1, 5), (1, 7)),
     ):
         operands = slabs * p.weights
         spare = REGISTERS[warpgroups][1] - operands * tokens // 2 - 32
@@ -106,6 +110,8 @@ def _hopper(p: Product, card: Card) -> Iterator[Tuning | None]:
         else:  # two batches of decoded registers are alive at once
             fitting = [n for n in (2, 4, 8) if mmas % n == 0 and 8 * operands * mmas // n <= spare]
             batches = [n for n in fitting if operands * mmas // n <= 8][:2]
+            if p.sparse and blocks == 1:
+                batches = [1]
         for count in batches:
             resident = round_up(card.sms - sharing + 1, sharing)
             tuning = HopperTuning(

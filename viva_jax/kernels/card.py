@@ -10,7 +10,7 @@ OLDEST_JAX = (0, 11, 2)
 PORTABLE_VARIABLE = "VIVA_JAX_PORTABLE_KERNELS"
 
 # The most shared memory that a block can have, by compute capability; other cards have 99 KiB.
-# Mosaic GPU keeps a few bytes of it.
+# Mosaic GPU keeps 1 KiB of it.
 _SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
 
 
@@ -53,5 +53,17 @@ def default_card() -> Card | None:
     return card.portable() if os.environ.get(PORTABLE_VARIABLE, "0") not in ("", "0") else card
 
 
+def why_no_kernels(card: Card | None) -> str | None:
+    """What keeps all kernels from running here, if anything does."""
+    if card is None:
+        return "the kernels need an NVIDIA GPU as the default device"
+    if card.capability < 80:
+        return f"the kernels need compute capability 8.0, and the {card.name} is older"
+    if jax.__version_info__ < OLDEST_JAX:
+        oldest = ".".join(map(str, OLDEST_JAX))
+        return f"the kernels need JAX {oldest} or newer, on Python 3.12; this is {jax.__version__}"
+    return None
+
+
 def _shared_bytes(capability: int) -> int:
-    return 1024 * _SHARED_KIB.get(capability, 99) - 128
+    return 1024 * _SHARED_KIB.get(capability, 99) - 1024

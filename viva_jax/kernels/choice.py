@@ -1,12 +1,20 @@
-"""Picking a tuning without running anything."""
+"""Picking a tuning without running anything: one that `autotune` saved, or the cost model's."""
 
+import dataclasses
 import functools
+import hashlib
+import json
+import os
+import tempfile
+from pathlib import Path
 
 from viva_jax.kernels import cost
 from viva_jax.kernels.candidates import candidates
 from viva_jax.kernels.card import Card
 from viva_jax.kernels.product import Product
 from viva_jax.kernels.run import Tuning
+
+CACHE_VARIABLE = "VIVA_JAX_CACHE"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -16,4 +24,35 @@ def ranked(product: Product, card: Card) -> list[Tuning]:
 
 
 def choose(product: Product, card: Card) -> Tuning:
-    return ranked(product, card)[0]
+    order = ranked(_essentials(product), card)
+    return _saved(product, card, order) or order[0]
+
+
+def save(product: Product, card: Card, tuning: Tuning) -> Path:
+    """Makes `choose` return this tuning, in later processes too. Returns the file."""
+    path = _path(product, card)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+        json.dump(dataclasses.asdict(tuning), file)
+    os.replace(file.name, path)
+    return path
+
+
+def _essentials(product: Product) -> Product:
+    """Without the epilogue, so that adding a bias changes neither the speed nor the sums' order."""
+    return dataclasses.replace(product, bias_dtype=None, activation=None, out_dtype=product.dtype)
+
+
+def _path(product: Product, card: Card) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "viva_jax")
+    key = hashlib.sha256(repr((_essentials(product), card)).encode()).hexdigest()[:32]
+    return Path(os.environ.get(CACHE_VARIABLE) or default, "tunings", f"{key}.json")
+
+
+def _saved(product: Product, card: Card, allowed: list[Tuning]) -> Tuning | None:
+    """A damaged file, or one from a version with other candidates, counts as absent."""
+    try:
+        fields = json.loads(_path(product, card).read_text())
+    except (OSError, ValueError):
+        return None
+    return next((tuning for tuning in allowed if dataclasses.asdict(tuning) == fields), None)

@@ -18,6 +18,7 @@ def decode_pair(
     *,
     offset: Value | None,
     table: Value | None,
+    rebias: bool,
 ) -> Value:
     """The unscaled values of the two codes of `word` that make up this MMA register.
 
@@ -28,6 +29,7 @@ def decode_pair(
         register: Which of the word's pairs.
         offset: From `zero_point_offsets`, if groups have zero points.
         table: The address that `fill_table` filled, for a codebook.
+        rebias: False leaves a minifloat too small by `rebias_factor`, for its scale to mend.
     """
     if isinstance(element, Codebook):
         assert table is not None
@@ -36,7 +38,11 @@ def decode_pair(
     if isinstance(element, Integer):
         return _integers(element, half, word >> element.bits * register, offset)
     tiny = _unbiased_minifloats(element, half, word, register)
-    return half.multiply(tiny, half.twice(2.0 ** (half.bias - element.bias)))
+    return half.multiply(tiny, half.twice(rebias_factor(element, half))) if rebias else tiny
+
+
+def rebias_factor(element: Minifloat, half: Half) -> float:
+    return 2.0 ** (half.bias - element.bias)
 
 
 def _integers(element: Integer, half: Half, word: Value, offset: Value | None) -> Value:
@@ -87,9 +93,10 @@ def scales_as_float32(dtype: str, words: list[Value]) -> list[Value]:
     return half.widen(_scale_pair(dtype, half, words))
 
 
-def scales_as_pairs(dtype: str, half: Half, words: list[Value]) -> list[Value]:
-    """Two neighbouring scales of any stored type, each twice in a word of `half`."""
-    return half.spread(_scale_pair(dtype, half, words))
+def scales_as_pairs(dtype: str, half: Half, words: list[Value], factor: float) -> list[Value]:
+    """Two neighbouring scales of any stored type, times `factor`, each twice in a word."""
+    pair = _scale_pair(dtype, half, words)
+    return half.spread(pair if factor == 1 else half.multiply(pair, half.twice(factor)))
 
 
 def _scale_pair(dtype: str, half: Half, words: list[Value]) -> Value:
@@ -97,7 +104,7 @@ def _scale_pair(dtype: str, half: Half, words: list[Value]) -> Value:
         return words[0]
     if dtype == "float8_e4m3fn":
         tiny = _place_bytes(E4M3, half, permute_bytes(words[0], 0, 0x9180))
-        return half.multiply(tiny, half.twice(2.0 ** (half.bias - E4M3.bias)))
+        return half.multiply(tiny, half.twice(rebias_factor(E4M3, half)))
     if dtype == "float8_e8m0fnu" and half.dtype == "bfloat16":
         # NaN becomes infinity, which the zero codes of such a group turn into NaN again.
         return permute_bytes(words[0], 0, 0x4140) << 7

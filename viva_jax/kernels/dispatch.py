@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from viva_jax.kernels.activations import ACTIVATIONS
-from viva_jax.kernels.card import OLDEST_JAX, Card, default_card
+from viva_jax.kernels.card import Card, default_card, why_no_kernels
 from viva_jax.kernels.choice import choose
 from viva_jax.kernels.describe import Shaped, describe
 from viva_jax.kernels.product import Product
@@ -33,18 +33,6 @@ class Verdict:
     possible: bool
     preferred: bool
     reason: str
-
-
-def why_no_kernels(card: Card | None) -> str | None:
-    """What keeps all kernels from running here, if anything does."""
-    if card is None:
-        return "the kernels need an NVIDIA GPU as the default device"
-    if card.capability < 80:
-        return f"the kernels need compute capability 8.0, and the {card.name} is older"
-    if jax.__version_info__ < OLDEST_JAX:
-        oldest = ".".join(map(str, OLDEST_JAX))
-        return f"the kernels need JAX {oldest} or newer, on Python 3.12; this is {jax.__version__}"
-    return None
 
 
 def judge(

@@ -73,7 +73,10 @@ class Epilogue:
 
     @functools.cached_property
     def _scales(self) -> list[list[list[Value]]]:
-        return [[scales_as_float32(*raw) for raw in weight] for weight in self._raw_scales]
+        scales = [[scales_as_float32(*raw) for raw in weight] for weight in self._raw_scales]
+        if (headroom := self._product.headroom) > 1:
+            return [[[f32.multiply(s, float(headroom)) for s in only]] for (only,) in scales]
+        return scales
 
     @functools.cached_property
     def _bias(self) -> list[Value]:

@@ -35,7 +35,7 @@ class HopperTuning:
     """The shape of the kernel.
 
     Attributes:
-        tokens: Rows of `x` for a block; a multiple of 8, up to 256.
+        tokens: Rows of `x` for a block; a multiple of 16, up to 256.
         slabs: Of 64 outputs, for a warpgroup.
         warpgroups: That multiply.
         stages: In the ring.
@@ -117,8 +117,12 @@ class HopperKernel:
             step_fits_groups(p, t.blocks)
             and t.blocks * p.x_itemsize % 2 == 0
             and t.blocks * p.mmas_per_block % t.batches == 0
-            and t.tokens % (8 * t.sharing) == 0
-            and (p.kind != "s8" or t.tokens <= 32 or t.tokens % 16 == 0)
+            # With one block, a running batch would still read the metadata that the next loads.
+            and not (p.sparse and t.blocks == 1 and t.batches > 1)
+            # With 8 tokens ptxas 13.0 reads the sums before it waits for them.
+            and t.tokens % 16 == 0
+            # ptxas fits each instruction into the registers that a thread starts with.
+            and t.tokens // 2 + 32 <= 512 // (t.warpgroups + 1) // 8 * 8
             and 1 in (t.sharing, t.ranks)
             and (self._width <= 256 or not (p.group_size or p.zero_points))
             and t.blocks <= 4

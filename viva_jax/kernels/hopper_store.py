@@ -12,7 +12,7 @@ from viva_jax.kernels.schedule import Work
 
 def chunk_tokens(product: Product, tokens: int) -> int:
     """The rows of one staged chunk, or 0 if results must be stored value by value."""
-    if product.out_itemsize != 2 or product.outputs % 8 or tokens % 16:
+    if product.out_itemsize != 2 or product.outputs % 8:
         return 0
     return 16 if tokens % 32 else 32
 

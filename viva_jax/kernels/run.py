@@ -1,6 +1,6 @@
 """Running a product at a given tuning."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,11 @@ Tuning = WarpTuning | HopperTuning
 Weight = CompressedWeight | jax.Array
 
 _LEAVES = ("codes", "metadata", "scales", "zeros", "channel_scales")
+
+
+def tuning_from(fields: Mapping[str, int]) -> Tuning:
+    """The inverse of `dataclasses.asdict`."""
+    return HopperTuning(**fields) if "slabs" in fields else WarpTuning(**fields)
 
 
 def kernel_for(product: Product, tuning: Tuning) -> WarpKernel | HopperKernel:

@@ -5,6 +5,7 @@ import functools
 
 import jax.numpy as jnp
 
+from viva_jax.formats.elements import Minifloat
 from viva_jax.kernels import decode
 from viva_jax.kernels.product import Product, round_up
 from viva_jax.kernels.ptx import memory, threads
@@ -125,7 +126,13 @@ class TileReader:
         row = index * BLOCK // per_block // p.group_size if p.group_size else 0
         offset = self._offsets(row)[half] if p.zero_points else None
         pair = decode.decode_pair(
-            p.element, self._half, word, register, offset=offset, table=self._table
+            p.element,
+            self._half,
+            word,
+            register,
+            offset=offset,
+            table=self._table,
+            rebias=p.headroom == 1,
         )
         return self._half.multiply(pair, self._scales(row)[half]) if p.group_size else pair
 
@@ -153,9 +160,12 @@ class TileReader:
         return memory.load(self._at(leaf, row, self._lane // 4 * nbytes), nbytes)
 
     def _scales(self, row: int) -> list[Value]:
-        assert self._product.scale_dtype is not None
+        p, factor = self._product, 1.0
+        assert p.scale_dtype is not None
+        if isinstance(p.element, Minifloat) and p.headroom > 1:
+            factor = decode.rebias_factor(p.element, self._half) / p.headroom
         words = self._two_channels("scales", row)
-        return decode.scales_as_pairs(self._product.scale_dtype, self._half, words)
+        return decode.scales_as_pairs(p.scale_dtype, self._half, words, factor)
 
     def _offsets(self, row: int) -> list[Value]:
         return decode.zero_point_offsets(self._half, self._two_channels("zeros", row)[0])

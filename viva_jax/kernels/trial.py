@@ -79,7 +79,8 @@ class Trial:
             choices = jax.random.randint(sizes_key, (self.tokens,), 0, self.experts)
             sizes = jnp.bincount(choices, length=self.experts).astype(jnp.int32)
         x = jax.random.normal(x_key, (self.tokens, self.inputs)).astype(self.dtype)
-        return Operands(x, tuple(weights), bias, sizes)
+        # Without the barrier XLA may hand the reference values that were never rounded.
+        return jax.lax.optimization_barrier(Operands(x, tuple(weights), bias, sizes))
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -34,8 +34,8 @@ from viva_jax.kernels.split import Reduction, Split
 from viva_jax.kernels.staging import Staging, Stream, TileReader, step_fits_groups
 from viva_jax.weights.layout import BLOCK
 
-# Starts the copies of the step at some input into the stage at some address.
-Copier = Callable[[Value, Value], None]
+# Starts the copies of the step at some input into the stage at some address, if a condition holds.
+Copier = Callable[[Value, Value, Value | None], None]
 Sums = list[list[list[list[Value]]]]  # by tile, group of 8 tokens, weight and register
 
 
@@ -64,8 +64,13 @@ class WarpTuning:
     band: int = 16
 
     @property
+    def is_tiled(self) -> bool:
+        """Whether arithmetic binds, rather than memory."""
+        return self.tokens > 32
+
+    @property
     def name(self) -> str:
-        return "streaming mma.sync" if self.tokens <= 32 else "tiled mma.sync"
+        return "tiled mma.sync" if self.is_tiled else "streaming mma.sync"
 
 
 class WarpKernel:
@@ -125,9 +130,11 @@ class WarpKernel:
         stop = p.blocks * BLOCK if work.live is None else select(work.live, p.blocks * BLOCK, 0)
 
         def fetch(input: Value, stage: Value) -> None:
-            with when(input < stop):
+            # Without a branch around them, ptxas can tuck the copies between the MMAs.
+            branch, guard = (None, input < stop) if t.is_tiled else (input < stop, None)
+            with when(branch):
                 for copier in reversed(copiers):  # the weight has further to come than x
-                    copier(input, stage)
+                    copier(input, stage, guard)
             memory.commit_copies()
 
         for i in range(t.stages - 1):
@@ -154,8 +161,12 @@ class WarpKernel:
                 threads.sync_warp()
             else:
                 threads.sync_threads(team + 1, 32 * t.team)
-            fetch(input + (t.stages - 1) * stride, spare)
+            refill = functools.partial(fetch, input + (t.stages - 1) * stride, spare)
+            if not t.is_tiled:  # memory is what binds, so it is served first
+                refill()
             self._multiply(stage, stage + own, table, sums)
+            if t.is_tiled:
+                refill()
             spare.set(stage)
             stage.set(select(stage.equals(last), ring, stage + self._stage_bytes))
         finish(sums)
@@ -182,14 +193,17 @@ class WarpKernel:
         period = 8 if 8 % rows_at_once == 0 or rows_at_once % 8 == 0 else t.tokens
         places = {i % period: self._swizzle(token + i % period, piece) for i in firsts}
 
-        def copy(input: Value, stage: Value) -> None:
+        def copy(input: Value, stage: Value, guard: Value | None) -> None:
             start, inside = advance(source, input, p.x_itemsize), None
             if p.x_width % BLOCK:
                 inside = input * p.x_itemsize + piece * 16 < pitch
             for i in firsts:
                 target = stage + places[i % period] + (i - i % period) * self._x_pitch
                 memory.copy_async(
-                    target, start + i * pitch, where=token < rows - i, zero_unless=inside
+                    target,
+                    start + i * pitch,
+                    where=both(token < rows - i, guard),
+                    zero_unless=inside,
                 )
 
         return copy
@@ -208,7 +222,7 @@ class WarpKernel:
         source = advance(advance(matrix, tile, stream.tile_bytes), row, pitch) + piece * 16
         place = offset + stream.offset + row * stream.pitch + piece * 16
 
-        def copy(input: Value, stage: Value) -> None:
+        def copy(input: Value, stage: Value, guard: Value | None) -> None:
             start, target = advance(source, stream.row_of(input), pitch), stage + place
             for i, j in itertools.product(
                 range(0, stream.rows, rows_at_once), range(0, pieces, 32)
@@ -217,7 +231,7 @@ class WarpKernel:
                 memory.copy_async(
                     target + (i * stream.pitch + 16 * j),
                     start + (i * pitch + 16 * j),
-                    where=lane < lanes if lanes < 32 else None,
+                    where=both(lane < lanes if lanes < 32 else None, guard),
                 )
 
         return copy
@@ -231,22 +245,30 @@ class WarpKernel:
         }
         left = functools.cache(lambda key, mma: readers[key].operand(mma))
 
+        groups, pieces = t.tokens // 8, p.x_bytes_per_mma // 16
+        # A load brings four pieces of 16 bytes. For a dense MMA that is enough for two: of
+        # neighbouring token groups if they come in pairs, or else of neighbouring inputs.
+        across, along = (1, 1) if p.sparse else (1, 2) if groups % 2 else (2, 1)
+
         @functools.cache
-        def right(group: int, chunk: int) -> list[Value]:  # 64 bytes of 8 tokens
-            start = x + self._swizzle(lane % 8, lane // 8 + 4 * chunk)
+        def loaded(group: int, mma: int) -> list[Value]:
+            token, piece = lane % 8, lane // 8
+            if across == 2:
+                token, piece = lane // 16 * 8 + lane % 8, lane // 8 % 2
+            start = x + self._swizzle(token, piece + mma * pieces)
             return memory.load_matrices(start + 8 * group * self._x_pitch, 4)
 
-        groups, per_chunk = range(t.tokens // 8), 64 // p.x_bytes_per_mma
+        def right(group: int, mma: int) -> list[Value]:
+            first = (group % across + mma % along) * pieces
+            return loaded(group - group % across, mma - mma % along)[first : first + pieces]
+
         # The inner loop's operands stay in registers, so it takes the side that has fewer.
-        order = list(itertools.product(readers, range(per_chunk), groups))
-        if len(groups) > per_chunk * len(readers):
-            order.sort(key=lambda item: (item[2], item[1]))
-        for chunk in range(self._x_pitch // 64):
-            for (tile, i), part, group in order:
-                mma, size = chunk * per_chunk + part, 4 // per_chunk
-                b = right(group, chunk)[part * size : (part + 1) * size]
-                a, sparsity = left((tile, i), mma), readers[tile, i].sparsity(mma)
-                warp_mma(p.kind, sums[tile][group][i], a, b, sparsity)
+        order = list(itertools.product(readers, range(groups)))
+        if groups * pieces > 4 * len(readers):
+            order.sort(key=lambda item: item[1])
+        for mma, ((tile, i), group) in itertools.product(range(t.blocks * p.mmas_per_block), order):
+            a, sparsity = left((tile, i), mma), readers[tile, i].sparsity(mma)
+            warp_mma(p.kind, sums[tile][group][i], a, right(group, mma), sparsity)
 
     def _prepare_epilogue(
         self, args: Arguments, work: Work, rank: Value, team: Value, member: Value

@@ -65,7 +65,11 @@ def run(
         body(arguments)
     names = [*inputs, *outputs]
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),) * (len(names) + 1))
+    # JAX 0.12 refuses a kernel that might write to an input; 0.11 has no way to say it will not.
+    read_only: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
+    types = [plgpu.RefType(**read_only)] * len(inputs) + [plgpu.RefType()] * (len(outputs) + 1)
+
+    @plgpu.inline_mgpu(arg_types=tuple(types))
     def inline(context: Any, *refs: Any) -> None:
         i32, i64 = ir.IntegerType.get_signless(32), ir.IntegerType.get_signless(64)
         operands = [llvm.ptrtoint(i32, utils.memref_ptr(refs[-1]))]

@@ -110,3 +110,8 @@ def elect() -> Value:
     chosen = Value("p")
     emit("elect.sync", f"_|{chosen.name}", -1)
     return chosen
+
+
+def nanoseconds() -> Value:
+    """The low 32 bits of the card's clock."""
+    return variable("%globaltimer_lo")

@@ -1,0 +1,111 @@
+"""The kernels at their boundaries, with the tunings that users get."""
+
+import dataclasses
+import functools
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import viva_jax as vj
+from viva_jax.formats.catalog import FORMATS
+from viva_jax.formats.tokens import quantize_tokens
+from viva_jax.kernels import dispatch
+from viva_jax.kernels.card import PORTABLE_VARIABLE, default_card
+from viva_jax.kernels.token_kernel import quantize_on_device
+from viva_jax.kernels.trial import Trial, reference, worst_error
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(params=["native", "portable"], autouse=True)
+def instructions(request, monkeypatch):
+    monkeypatch.setenv(PORTABLE_VARIABLE, str(int(request.param == "portable")))
+
+
+def multiply(trial, operands):
+    options = {"activation": trial.activation, "out_dtype": trial.product.out_dtype}
+    return jax.jit(functools.partial(dispatch.multiply, **options))(*operands)
+
+
+def check(trial, **changes):
+    operands = jax.jit(trial.operands)(jax.random.PRNGKey(1))._replace(**changes)
+    y = multiply(trial, operands)
+    assert worst_error(y, *reference(trial.product, operands)) <= 1, trial
+    return y
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_products(seed):
+    draw = random.Random(seed)
+    recipes = [*FORMATS, "w8a8", "2:4", "int4+2:4", "nf4+2:4", "w8a8+2:4", vj.Recipe("int4", 192)]
+    trial = Trial(
+        recipes[seed % len(recipes)],
+        draw.choice([1, 7, 17, 40, 129, 700, 3000]),
+        draw.choice([6, 80, 192, 576, 2051, 4096]),
+        draw.choice([1, 72, 200, 1536, 5001]),
+        draw.choice(["bfloat16", "float16"]),
+        weights=draw.choice([1, 1, 2]),
+        experts=draw.choice([None, None, 7]),
+        bias_dtype=draw.choice([None, "float32", "bfloat16"]),
+        activation=draw.choice([None, *dispatch.FUSED_ACTIVATIONS]),
+        out_dtype=draw.choice([None, None, "float32"]),
+    )
+    check(trial)
+
+
+@pytest.mark.parametrize("recipe", ["int4", "2:4", "w8a8"])
+def test_the_smallest_product(recipe):
+    check(Trial(recipe, 1, 1, 1))
+
+
+@pytest.mark.parametrize("rows", [20, 900])
+def test_uneven_experts_and_rows_that_belong_to_none(rows):
+    trial = Trial("w8a8", rows, 256, 264, experts=6, bias_dtype="float32", activation="gelu")
+    x, used = jax.jit(trial.operands)(jax.random.PRNGKey(1)).x, rows * 3 // 5 + 4
+    sizes = jnp.array([0, rows * 3 // 5, -5, 1, 0, 3])
+    y = check(trial, group_sizes=sizes, x=x.at[used:].set(jnp.nan))
+    assert not y[used:].any() and y[:used].any(axis=1).all()
+    check(trial, group_sizes=jnp.array([3, 2**31 - 1, 2**31 - 1, 1, 0, 3]))
+
+
+def test_float16_sums_do_not_overflow_before_their_scale():
+    w = vj.quantize(jnp.full((256, 16), 0.075, jnp.float16), "int4")
+    expected = 256 * 200 * float(vj.decompress(w, jnp.float32)[0, 0])
+    y = dispatch.multiply(jnp.full((3, 256), 200, jnp.float16), [w], out_dtype=jnp.float16)
+    np.testing.assert_allclose(y.astype(jnp.float32), expected, rtol=1e-3)
+
+
+@pytest.mark.parametrize("recipe", [*FORMATS, "int4+2:4"])
+def test_a_weight_that_was_not_finite_makes_its_output_nan(recipe):
+    dense = jnp.ones((256, 32), jnp.bfloat16).at[130, 5].set(jnp.inf)
+    w = jax.jit(functools.partial(vj.compress, recipe=recipe))(dense)
+    y = dispatch.multiply(jnp.ones((2, 256), jnp.bfloat16), [w], out_dtype=jnp.float32)
+    assert jnp.isnan(y[:, 5]).all()
+
+
+@pytest.mark.parametrize("input_format", ["int8", "fp8"])
+def test_quantized_tokens_equal_the_reference(input_format):
+    if input_format == "fp8" and default_card().capability < 89:
+        pytest.skip("this card cannot convert to fp8")
+    x = jax.random.normal(jax.random.key(0), (9, 5000), jnp.bfloat16)
+    x = x.at[1].set(0).at[2, 4999].set(jnp.inf).at[3, 0].set(jnp.nan)
+    codes, scales = jax.jit(quantize_on_device, static_argnums=(1, 2))(
+        x, input_format, default_card().capability
+    )
+    wanted_codes, wanted_scales = jax.jit(quantize_tokens, static_argnums=1)(x, input_format)
+    np.testing.assert_array_equal(scales, wanted_scales[:, 0])
+    decode, finite = FORMATS[input_format].element.decode, np.isfinite(scales)
+    np.testing.assert_array_equal(decode(codes)[finite], decode(wanted_codes)[finite])
+
+
+@pytest.mark.parametrize("rows", [8, 600])
+def test_offsets_do_not_wrap_in_a_stack_of_2_to_the_31_weights(rows):
+    trial = Trial("bfloat16", rows, 4096, 4096)
+    x, (last,), *_ = operands = jax.jit(trial.operands)(jax.random.PRNGKey(0))
+    stack = jax.jit(lambda w: jnp.pad(w[None], ((128, 0), (0, 0), (0, 0))))(last)
+    sizes = jnp.zeros(129, jnp.int32).at[-1].set(rows)
+    y = multiply(dataclasses.replace(trial, out_dtype="bfloat16"), (x, [stack], None, sizes))
+    assert worst_error(y, *reference(trial.product, operands)) <= 1

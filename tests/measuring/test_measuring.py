@@ -1,0 +1,84 @@
+"""autotune, bench and doctor, as functions and as commands."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import viva_jax as vj
+from viva_jax.cli import main
+from viva_jax.kernels import choice
+from viva_jax.kernels.card import default_card
+from viva_jax.kernels.describe import describe
+from viva_jax.kernels.trial import Trial
+from viva_jax.measuring import health
+
+
+def test_bench_reports_each_recipe_shape_and_token_count(capsys):
+    words = "bench --recipe int4 --recipe 2:4 --shape 128x48 --tokens 3 --group-size 32 --json"
+    assert main(words.split()) == 0
+    records = json.loads(capsys.readouterr().out)
+    assert [(r["recipe"], r["shape"], r["tokens"]) for r in records] == [
+        ("int4", [128, 48], 3),
+        ("2:4", [128, 48], 3),
+    ]
+    for record in records:
+        assert record["speedup"] == record["dense_seconds"] / record["seconds"] > 0
+
+
+@pytest.mark.parametrize(
+    ("shape", "tokens", "error", "culprit"),
+    [
+        ((4, 4, 4), 1, TypeError, "shape"),
+        ((4, 0), 1, ValueError, r"\(4, 0\)"),
+        ((4, 4), 1.5, TypeError, "1.5"),
+    ],
+)
+def test_bench_names_a_bad_size(shape, tokens, error, culprit):
+    with pytest.raises(error, match=culprit):
+        vj.bench(shape, "int4", tokens=tokens)
+
+
+def test_doctor_passes_a_right_product_and_fails_a_wrong_or_broken_one(monkeypatch, capsys):
+    monkeypatch.setattr(health, "default_card", lambda: None)
+    monkeypatch.setattr(health, "FORMATS", ())
+
+    def faulty(x, w):
+        if w.input_format:
+            raise RuntimeError("no such instruction")
+        return vj.linear(x, w) * (1.05 if w.format else 1)
+
+    monkeypatch.setattr(health, "linear", faulty)
+    assert main(["doctor"]) == 1
+    report = capsys.readouterr().out
+    assert "1 of 3 match" in report
+    assert "int4+2:4 on XLA: its error is" in report
+    assert "w8a8 on XLA: RuntimeError: no such instruction" in report
+
+
+def test_autotune_says_why_there_is_nothing_to_tune():
+    x, w = jnp.ones((2, 64)), vj.quantize(jnp.ones((64, 16)), "int8")
+    tuned = vj.autotune(x, w)
+    assert (tuned.speedup, tuned.path, tuned.reason) == (1, None, vj.explain(x, w).reason)
+
+
+def test_autotune_refuses_bad_calls():
+    x, w = jnp.ones((2, 64)), jnp.ones((64, 16))
+    with pytest.raises(ValueError, match="candidates"):
+        vj.autotune(x, w, candidates=0)
+    with pytest.raises(ValueError, match=r"\(2, 63\)"):
+        vj.autotune(x[:, 1:], w)
+    with pytest.raises(TypeError, match="outside jit"):
+        jax.jit(vj.autotune)(x, w)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("experts", [None, 4])
+def test_autotune_saves_a_tuning_that_products_then_use(experts, tmp_path, monkeypatch):
+    monkeypatch.setenv(choice.CACHE_VARIABLE, str(tmp_path))
+    x, weights, *_ = Trial("int4", 24, 512, 256, experts=experts).operands(jax.random.key(0))
+    tuned = vj.autotune(x, weights[0], candidates=4)
+    chosen = choice.choose(describe(x, weights, grouped=bool(experts)), default_card())
+    assert tuned.speedup >= 1
+    assert json.loads(tuned.path.read_text()) == vars(chosen)

@@ -1,0 +1,104 @@
+"""Saying what this machine can run, and checking it against the reference."""
+
+import concurrent.futures
+import dataclasses
+import functools
+import platform
+from collections.abc import Callable
+
+import jax
+
+from viva_jax.formats.catalog import FORMATS
+from viva_jax.kernels.card import Card, default_card, why_no_kernels
+from viva_jax.kernels.run import run_product
+from viva_jax.kernels.trial import Trial, reference, worst_error
+from viva_jax.kernels.variants import variants
+from viva_jax.ops.linear import linear
+from viva_jax.tables import html_table, text_table
+
+
+@dataclasses.dataclass(frozen=True)
+class Diagnosis:
+    """What `doctor` found.
+
+    Attributes:
+        facts: Such as the versions, the device and which kernels it runs, by name.
+        checked: The names of the products that were checked.
+        failures: What went wrong, by the name of the product.
+    """
+
+    facts: dict[str, str]
+    checked: tuple[str, ...]
+    failures: dict[str, str]
+
+    @property
+    def ok(self) -> bool:
+        return not self.failures
+
+    def __str__(self) -> str:
+        return text_table(self._rows, "<<")
+
+    def _repr_html_(self) -> str:
+        return html_table(self._rows)
+
+    @property
+    def _rows(self) -> list[tuple[str, str]]:
+        right = (
+            f"{len(self.checked) - len(self.failures)} of {len(self.checked)} match the reference"
+        )
+        failed = [("FAILED", f"{name}: {why}") for name, why in self.failures.items()]
+        return [*self.facts.items(), ("Products", right), *failed]
+
+
+def doctor(*, progress: Callable[[str, int, int], None] | None = None) -> Diagnosis:
+    """Runs each kernel that this machine can run on a small product, and checks the result.
+
+    Without kernels it checks each format on XLA.
+
+    Args:
+        progress: Called with what is being done, the checks done so far, and their number.
+    """
+    card, devices = default_card(), jax.local_devices()
+    facts = {
+        "Python": platform.python_version(),
+        "JAX": jax.__version__,
+        "Devices": f"{len(devices)} x {devices[0].device_kind}",
+        "Kernels": _kernels(card),
+    }
+    checks: dict[str, tuple[Trial, Callable[..., jax.Array]]] = {}
+    if card is None or why_no_kernels(card):
+        for recipe in (*FORMATS, "2:4", "int4+2:4", "w8a8"):
+            trial = Trial(recipe, 7, 192, 72)
+            checks[f"{recipe} on XLA"] = trial, lambda x, weights, *_: linear(x, *weights)
+    else:
+        for name, trial, tuning in variants(card):
+            checks[name] = trial, functools.partial(run_product, trial.product, tuning, card)
+    failures = {}
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        outcomes = pool.map(lambda check: _failure(*check), checks.values())
+        for done, (name, failure) in enumerate(zip(checks, outcomes, strict=True), start=1):
+            if failure is not None:
+                failures[name] = failure
+            if progress is not None:
+                progress("Checking products", done, len(checks))
+    return Diagnosis(facts, tuple(checks), failures)
+
+
+def _kernels(card: Card | None) -> str:
+    if card is None or why_no_kernels(card):
+        return f"none, so products run on XLA: {why_no_kernels(card)}"
+    families = "wgmma and mma.sync" if card.hopper else "mma.sync"
+    return families + (", without fp8 inputs" if card.capability < 89 else "")
+
+
+def _failure(trial: Trial, function: Callable[..., jax.Array]) -> str | None:
+    @jax.jit
+    def error(key: jax.Array) -> jax.Array:
+        operands = trial.operands(key)
+        return worst_error(function(*operands), *reference(trial.product, operands))
+
+    try:
+        worst = float(error(jax.random.PRNGKey(0)))
+    except Exception as failure:  # whatever breaks is a finding, and the other checks go on
+        return f"{type(failure).__name__}: {str(failure).partition(chr(10))[0][:200]}"
+    return None if worst <= 1 else f"its error is {worst:.3g} times the tolerance"
