@@ -29,7 +29,8 @@ def run(
     mesh = jax.sharding.get_abstract_mesh()
     if may_be_partitioned() and (
         group_sizes is not None
-        or isinstance(weights[0], CompressedWeight)
+        or options.backend == "pallas"
+        or any(isinstance(w, CompressedWeight) for w in weights)
         or _takes_kernel(x, weights, bias, None, options)
     ):
         # Left to itself, XLA would gather the weights of a kernel or a loop, which it cannot split.

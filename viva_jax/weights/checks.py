@@ -35,10 +35,12 @@ def require_finite(array: jax.Array, name: str) -> None:
         return
     finite = _all_finite(array)
     if not isinstance(finite, jax.core.Tracer) and not finite:
-        first = tuple(int(i) for i in jnp.argwhere(~jnp.isfinite(array), size=1)[0])
-        raise ValueError(
-            f"{name} holds {array[first]} at index {first}; only finite weights can be compressed"
-        )
+        culprit = "NaN or inf"
+        if array.is_fully_addressable:
+            values = np.asarray(array)
+            first = tuple(map(int, np.unravel_index(np.argmin(np.isfinite(values)), values.shape)))
+            culprit = f"{values[first]} at index {first}"
+        raise ValueError(f"{name} holds {culprit}; only finite weights can be compressed")
 
 
 @jax.jit

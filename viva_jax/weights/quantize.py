@@ -133,6 +133,7 @@ def _quantize_pruned(w: CompressedWeight, recipe: Recipe) -> CompressedWeight:
 def _decompress(w: CompressedWeight, dtype: jnp.dtype) -> jax.Array:
     values = matrix_values(unpack(w))
     if w.format is not None:  # rounding can carry a weight just past the largest finite value
-        limit = min(float(jnp.finfo(dtype).max), float(jnp.finfo(jnp.float32).max))
+        limit = max(float(jnp.finfo(kind).max) for kind in (dtype, w.dtype))
+        limit = min(limit, float(jnp.finfo(jnp.float32).max))
         values = jnp.clip(values, -limit, limit)
     return w._axes.unfold(values.astype(dtype))

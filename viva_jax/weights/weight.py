@@ -145,6 +145,13 @@ class CompressedWeight:
                     f"a weight whose `{name}` size is {size} cannot be split along it: "
                     f"each shard must hold a multiple of {multiple}"
                 )
+        groups = -(-blocks * BLOCK // self.group_size) if self.group_size else 1
+        for leaf, count in ((self._scales, groups), (self._channel_scales, 1)):
+            if leaf is not None and leaf.shape[-2] != count:
+                raise ValueError(
+                    "this weight's scales do not fit its codes: it was split or joined along `in` "
+                    "leaf by leaf. Compress it whole, and split it with shard or leaf_shardings"
+                )
         return (*stack, rows or blocks * BLOCK, columns or tiles * TILE)
 
     @property

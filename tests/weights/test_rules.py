@@ -1,0 +1,101 @@
+"""Recipes, and which leaves of a tree they reach."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import viva_jax as vj
+from viva_jax.weights.recipe import as_recipe
+from viva_jax.weights.rules import Rules, path_name
+
+
+def array(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def dense(*stack):
+    return {"kernel": array(*stack, 64, 16), "bias": array(*stack, 16)}
+
+
+MODEL = {
+    "embed": {"embedding": array(96, 64)},
+    "pos_embedding": array(1, 32, 64),
+    "Conv_0": {"kernel": array(3, 3, 64, 16)},
+    "layers": {"mlp": dense(2), "norm": {"scale": array(2, 64)}, "step": 3},
+    "heads": [dense(), dense()],
+    "lm_head": dense(),
+}
+KERNELS = ["heads/0/kernel", "heads/1/kernel", "layers/mlp/kernel", "lm_head/kernel"]
+
+
+def compressed(tree, recipe):
+    leaves = jax.tree.leaves_with_path(
+        vj.compress(tree, recipe), is_leaf=lambda leaf: isinstance(leaf, vj.CompressedWeight)
+    )
+    return {path_name(path): w for path, w in leaves if isinstance(w, vj.CompressedWeight)}
+
+
+def test_short_names():
+    assert as_recipe("w8a8+2:4") == vj.Recipe("int8", sparsity="2:4", input_format="int8")
+    assert as_recipe("2:4+nf4") == vj.Recipe("nf4", sparsity="2:4")
+    assert as_recipe("2:4") == vj.Recipe(sparsity="2:4")
+    assert vj.compress(array(64, 16), "bfloat16").dtype == jnp.bfloat16
+
+
+def test_in_a_model_only_linear_kernels_are_compressed():
+    assert list(compressed(MODEL, "int4")) == KERNELS
+    assert list(compressed(MODEL, {"layers*": "int4"})) == ["layers/mlp/kernel"]
+    haiku = {"mlp/~/linear": {"w": array(2, 64, 16), "b": array(2, 16)}}
+    assert list(compressed(haiku, "int4")) == ["mlp/~/linear/w"]
+    plain = {"a": array(64, 16), "b": array(64, 16), "b1": array(16)}
+    assert list(compressed(plain, "int4")) == ["a", "b"]
+
+
+def test_a_list_is_compressed_whole():
+    assert list(compressed([array(64, 16), array(64)], "int4")) == ["0", "1"]
+
+
+def test_the_first_match_wins():
+    rules = {"*lm_head*": None, "heads.1": "int8", "*.mlp.weight": "nf4", "*": "int4"}
+    assert [w.format for w in compressed(MODEL, rules).values()] == ["int4", "int8", "nf4"]
+
+
+def test_an_embedding_is_compressed_along_its_rows_when_a_rule_names_it():
+    (table,) = compressed(MODEL, {"embed*": "int8"}).values()
+    assert (table.shape, table._matrix_shape) == ((96, 64), (64, 96))
+    assert not Rules({"model/*": "int4"}).names("model/embed_tokens/embedding")
+
+
+def test_attention_kernels_are_not_taken_for_stacks():
+    heads = {name: {"kernel": array(64, 4, 8)} for name in ("query", "key", "value")}
+    weights = compressed(heads | {"out": {"kernel": array(4, 8, 64)}}, "int8")
+    assert [w._matrix_shape for w in weights.values()] == [(64, 32), (32, 64), (64, 32), (64, 32)]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "error", "message"),
+    [
+        ({"*lm_haed*": None, "*": "int4"}, ValueError, r"'\*lm_haed\*' matches no weight.*lm_head"),
+        ({"*norm*": "int4"}, ValueError, r"'\*norm\*' matches no weight"),
+        ({}, ValueError, "rules are empty"),
+        ("int4+int8", ValueError, r"unknown recipe 'int4\+int8'"),
+        (None, TypeError, "a recipe is"),
+        ({0: "int4"}, TypeError, "pattern must be a string"),
+        (vj.Recipe("int4", method="gptq"), ValueError, "needs calibration inputs"),
+    ],
+)
+def test_bad_recipes_are_named(recipe, error, message):
+    with pytest.raises(error, match=message):
+        vj.compress(MODEL, recipe)
+
+
+def test_errors_name_the_tensor():
+    with pytest.raises(ValueError, match="block/kernel holds nan"):
+        vj.compress({"block": {"kernel": np.full((64, 16), np.nan, "f")}}, "2:4")
+    with pytest.raises(ValueError, match=r"block/kernel.*float16"):
+        vj.compress({"block": {"kernel": np.full((64, 16), 1e6, "f")}}, "float16")
+    with pytest.raises(TypeError, match="block/kernel has dtype int8"):
+        vj.compress({"block": {"kernel": np.ones((64, 16), np.int8)}}, "int4")
+    with pytest.raises(ValueError, match="heads/0/kernel is compressed already"):
+        vj.compress(vj.compress(MODEL, "int4"), "int8")
