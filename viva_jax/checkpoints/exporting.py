@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from viva_jax.checkpoints.container import Spec, write_tensors
-from viva_jax.checkpoints.importers.layers import is_table
+from viva_jax.checkpoints.importers.layers import is_linear, is_table
 from viva_jax.checkpoints.native import require_values, to_host
 from viva_jax.checkpoints.stored import join_nibbles, on_one_device
 from viva_jax.formats.catalog import FORMATS
@@ -122,8 +122,8 @@ class ExportWriter:
         modules: dict[Scheme, list[str]] = {}
         for name, scheme in self._schemes.items():
             modules.setdefault(scheme, []).append(name.removesuffix(".weight"))
-        dense = [n for n, w in self._weights.items() if n not in self._schemes and _is_linear(n, w)]
-        ignored = [name.removesuffix(".weight") for name in dense]
+        linears = [name for name, weight in self._weights.items() if is_linear(name, weight.shape)]
+        ignored = [name.removesuffix(".weight") for name in linears if name not in self._schemes]
         if "lm_head.weight" not in self._weights:  # a tied head is a Linear too
             ignored.append("lm_head")
         if len(modules) == 1:
@@ -154,7 +154,7 @@ class ExportWriter:
             tensors = _tensors(weight, self._schemes[name])
             return {name.removesuffix("weight") + key: array for key, array in tensors.items()}
         dense = decompress(weight) if isinstance(weight, CompressedWeight) else weight
-        return {name: dense.T if _is_linear(name, weight) else dense}
+        return {name: dense.T if is_linear(name, weight.shape) else dense}
 
     def _shape(self, name: str) -> dict[str, np.ndarray]:
         """The one int64 tensor, which JAX would narrow."""
@@ -165,10 +165,6 @@ class ExportWriter:
 
 def is_quantized(weight: Any) -> bool:
     return isinstance(weight, CompressedWeight) and weight.format is not None
-
-
-def _is_linear(name: str, weight: Any) -> bool:
-    return name.endswith(".weight") and weight.ndim == 2 and not is_table(name)
 
 
 def _arguments(format: str, strategy: str) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from viva_jax.checkpoints.importers.bitsandbytes import import_bitsandbytes
 from viva_jax.checkpoints.importers.compressed_tensors import import_compressed_tensors
 from viva_jax.checkpoints.importers.floats import import_fp8, import_modelopt
 from viva_jax.checkpoints.importers.gptq import import_awq, import_gptq
-from viva_jax.checkpoints.importers.layers import Pool, is_table
+from viva_jax.checkpoints.importers.layers import Pool, is_linear
 from viva_jax.checkpoints.sources import Source
 from viva_jax.weights.weight import FLOAT_DTYPES
 
@@ -32,8 +32,9 @@ _SIDE_FILES = {
     "modelopt": ("hf_quant_config.json", ".weight_scale"),
 }
 _QUANTIZED_PART = re.compile(
-    r"(^|\.)(qweight|qzeros|g_idx|bitmask|compressed|SCB|pre_quant_scale|weight\..+|weight_"
-    r"(packed|shape|zero_point|g_idx|global_scale|scale|scale_2|scale_inv))$"
+    r"(^|\.)(qweight|qzeros|g_idx|bitmask|compressed|SCB|pre_quant_scale"
+    r"|weight\.((nested_)?(absmax|quant_map)|quant_state\..+)"
+    r"|weight_(packed|shape|zero_point|g_idx|global_scale|scale|scale_2|scale_inv))$"
 )
 # GPT-2's Conv1D is a linear layer that is stored [in, out] already.
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
@@ -57,10 +58,9 @@ def foreign_entries(source: Source, config: Fields, tensors: dict[str, Tensor]) 
             why = f"{settings.where} gives it no meaning"
             why = why if method else f"{source.name} has no quantization_config to explain it"
             raise tensor.error(f"({tensor.spec}) is part of a quantized layer, but {why}")
-        as_stored = is_table(name) or (conv1d and _CONV1D.search(name) is not None)
-        is_linear = is_weight and len(shape) == 2 and not as_stored
-        entries[name] = dense_entry(tensor, transpose=is_linear)
-    if method not in (None, "compressed-tensors") and not pool.entries:
+        turned = is_linear(name, shape) and not (conv1d and _CONV1D.search(name))
+        entries[name] = dense_entry(tensor, transpose=turned)
+    if method is not None and pool.expects_weights and not pool.entries:
         raise ValueError(f"{settings.where} says {method}, but no tensor is stored that way")
     if pool.ignored:
         warnings.warn(f"{source.name}: {'; '.join(sorted(pool.ignored))}", stacklevel=2)

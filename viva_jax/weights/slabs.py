@@ -47,7 +47,7 @@ def compress_in_slabs(
         return (read(start, min(start + width, columns)) for start in range(0, columns, width))
 
     only_casts = recipe.format not in FORMATS and recipe.sparsity is None
-    if only_casts or width == columns or jax.default_backend() != "cpu":
+    if only_casts or width == columns or not _on_host():
         return compress(read(0, columns))
     # A two-level format scales by the whole matrix's largest value. Each slab learns it from one
     # more tile that holds it, which is dropped afterwards.
@@ -60,6 +60,11 @@ def compress_in_slabs(
     except ValueError:
         return compress(read(0, columns))  # raises it again, with the index in the whole matrix
     return _join(results, two_level)
+
+
+def _on_host() -> bool:
+    """An accelerator has its own memory for the temporaries, and is faster on whole matrices."""
+    return jax.default_backend() == "cpu"
 
 
 def _slab_width(rows: int, columns: int) -> int:

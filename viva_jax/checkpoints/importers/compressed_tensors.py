@@ -18,7 +18,7 @@ from viva_jax.checkpoints.importers.layers import (
     Pool,
     byte_codes,
     count_groups,
-    is_table,
+    is_linear,
     read_permutation,
     unpack_fields,
 )
@@ -50,6 +50,7 @@ def import_compressed_tensors(pool: Pool, config: Fields) -> None:
     bitmasks = sparsity.choice("format", ("dense", "sparse-24-bitmask"), "dense") != "dense"
     pruned, unpruned = Targets(sparsity, "targets"), Targets(sparsity, "ignore")
     zeros_in_place = not bitmasks and sparsity.values.get("sparsity_structure") == "2:4"
+    pool.expects_weights = bool(schemes) or bitmasks
     for layer in pool.layers("weight", "weight_scale", "weight_packed", "bitmask"):
         scheme = max(schemes, key=lambda s: s.targets.rank(layer.name), default=None)
         if scheme and (skipped.rank(layer.name) or not scheme.targets.rank(layer.name)):
@@ -63,14 +64,12 @@ def import_compressed_tensors(pool: Pool, config: Fields) -> None:
                     f"is part of a quantized layer, which {config.where} ignores or does not target"
                 )
             _quantized_layer(layer, scheme, sparse)
-        elif layer.has("bitmask") or (sparse and _is_linear(layer.marker)):
+        elif layer.has("bitmask") or (
+            sparse and is_linear(layer.marker.name, layer.marker.spec.shape)
+        ):
             _pruned_layer(layer)
     pool.ignore(_ACTIVATION_TENSORS, UNQUANTIZED_INPUTS)
     pool.ignore((*CACHE_SCALES, "k_zero_point", "v_zero_point"), UNQUANTIZED_CACHE)
-
-
-def _is_linear(weight: Tensor) -> bool:
-    return len(weight.spec.shape) == 2 and not is_table(weight.name)
 
 
 def _pruned_layer(layer: Layer) -> None:

@@ -30,6 +30,12 @@ def is_table(name: str) -> bool:
     return _TABLE.search(name) is not None
 
 
+def is_linear(name: str, shape: tuple[int, ...]) -> bool:
+    """Whether a dense tensor is a linear layer's weight, which PyTorch holds as `[out, in]`."""
+    *_, module, own = f".{name}".lower().split(".")
+    return own == "weight" and len(shape) == 2 and not (is_table(name) or module.endswith("norm"))
+
+
 @dataclasses.dataclass
 class Pool:
     """The state of one import.
@@ -39,12 +45,14 @@ class Pool:
         dtype: The model's dtype, if its config names one.
         entries: The compressed weights found so far.
         ignored: Sentences about what the checkpoint asks for and does not get.
+        expects_weights: False for a config that quantizes only activations or the KV cache.
     """
 
     tensors: dict[str, Tensor]
     dtype: str | None
     entries: dict[str, Entry] = dataclasses.field(default_factory=dict)
     ignored: set[str] = dataclasses.field(default_factory=set)
+    expects_weights: bool = True
 
     def layers(self, *suffixes: str) -> Iterator["Layer"]:
         """Each layer that has a tensor with one of these suffixes."""

@@ -1,0 +1,216 @@
+"""Other tools' checkpoints, against weights worked out from each format's own definition."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import viva_jax as vj
+from tests.checkpoints import tools
+from tests.checkpoints.helpers import assert_same_bits, write_checkpoint, write_raw
+from viva_jax.checkpoints.reader import Checkpoint
+from viva_jax.weights.outputs import join_outputs, select_outputs
+
+PUBLISHED = [
+    "awq_gemm_g64",
+    "bnb_nf4_dq",
+    "ct_fp8_channel",
+    "ct_int4_asym_g64",
+    "ct_int4_sym_g64",
+    "ct_nvfp4",
+    "ct_sparse24",
+    "gptq_v1_descact_asym_g32",
+    "gptq_v1_sym_g64",
+]
+
+
+def imported(sample, folder):
+    return vj.import_weights(sample.write(folder))["layer.weight"]
+
+
+def values(w):
+    return np.asarray(vj.decompress(w, jnp.float32))
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_real_tools_checkpoints_give_their_weight_and_logits(shared_data, name):
+    folder, layer = shared_data / "checkpoints" / name, "model.layers.1.mlp.down_proj.weight"
+    expected, w = np.load(folder / "expected.npz"), vj.import_weights(folder)[layer]
+    assert isinstance(w, vj.CompressedWeight)
+    np.testing.assert_allclose(values(w).T, expected[layer], rtol=1e-6, atol=1e-7)
+    with jax.default_matmul_precision("highest"):
+        logits = vj.models.load(folder, dtype="float32")(expected["input_ids"])
+    np.testing.assert_allclose(logits, expected["logits"], rtol=0, atol=1e-3)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("name", tools.SAMPLES)
+def test_each_scheme_decodes_as_its_tool_defines(tmp_path, name):
+    make, format, sparsity = tools.SAMPLES[name]
+    sample = make()
+    w = imported(sample, tmp_path)
+    assert (w.format, w.sparsity, w.dtype) == (format, sparsity, jnp.bfloat16)
+    np.testing.assert_allclose(values(w).T, sample.weight, rtol=1e-6)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", tools.SAMPLES)
+def test_imported_weights_run_on_the_kernels(tmp_path, name):
+    sample = tools.SAMPLES[name][0]()
+    w = imported(sample, tmp_path)
+    x = np.random.default_rng(0).normal(size=(5, w.shape[0])).astype(jnp.bfloat16)
+    y = vj.linear(jnp.asarray(x), w, backend="pallas", out_dtype=jnp.float32)
+    # A kernel may round each weight, and a narrowed scale before it, to bfloat16.
+    bound = 2**-7 * np.abs(np.float32(x)) @ np.abs(sample.weight.T)
+    assert (np.abs(y - np.float32(x) @ sample.weight.T) <= bound).all()
+
+
+def test_nibble_orders_are_pinned_by_hand(tmp_path):
+    def first_two(sample, name, element):
+        sample.tensors[name] = np.ascontiguousarray(sample.tensors[name])
+        sample.tensors[name].reshape(-1).view(np.uint8)[:4] = [0x21, 0, 0, 0]
+        codes = vj.weights.parts.unpack(imported(sample, tmp_path)).codes
+        return int(codes[0, 0]), int(codes[element])
+
+    assert first_two(tools.gptq(), "qweight", (1, 0)) == (1, 2)
+    assert first_two(tools.awq(), "qweight", (0, 2)) == (1, 2)
+    assert first_two(tools.ct_packed(), "weight_packed", (1, 0)) == (1, 2)
+    assert first_two(tools.fp4("nvfp4"), "weight_packed", (1, 0)) == (1, 2)
+    assert first_two(tools.fp4("mxfp4"), "weight_packed", (1, 0)) == (1, 2)
+    assert first_two(tools.nf4(), "weight", (1, 0)) == (2, 1)
+
+
+def test_gptq_v1_and_v2_decode_alike(tmp_path):
+    v1, v2 = tools.gptq("gptq"), tools.gptq("gptq_v2")
+    assert not np.array_equal(v1.tensors["qzeros"], v2.tensors["qzeros"])
+    assert_same_bits(imported(v1, tmp_path), imported(v2, tmp_path))
+
+
+def test_gptq_settings_are_read_from_their_own_file_too(tmp_path):
+    sample = tools.gptq("gptq_v2")
+    side = tmp_path / "quantize_config.json"
+    side.write_text(json.dumps(sample.config))
+    unlabelled = {key: v for key, v in sample.config.items() if key != "checkpoint_format"}
+    for config in (None, unlabelled):
+        w = imported(sample._replace(config=config), tmp_path)
+        np.testing.assert_array_equal(values(w).T, sample.weight)
+    with pytest.raises(ValueError, match=r"quantize_config.json has checkpoint_format='gptq_v2'"):
+        imported(tools.gptq("gptq"), tmp_path)
+
+
+def test_symmetric_gptq_with_other_zeros_warns_and_uses_them(tmp_path):
+    sample = tools.gptq()
+    with pytest.warns(UserWarning, match="checkpoint_format"):
+        w = imported(sample._replace(config=sample.config | {"sym": True}), tmp_path)
+    np.testing.assert_array_equal(values(w).T, sample.weight)
+
+
+def test_act_order_holds_in_the_product_and_after_a_reload(tmp_path):
+    sample = tools.gptq(desc_act=True)
+    vj.save(tmp_path / "again.safetensors", imported(sample, tmp_path))
+    w = vj.load(tmp_path / "again.safetensors")
+    x = np.random.default_rng(0).integers(-3, 4, (3, tools.K)).astype(np.float32)
+    np.testing.assert_array_equal(values(w).T, sample.weight)
+    np.testing.assert_allclose(vj.linear(x, w), x @ sample.weight.T, rtol=1e-5, atol=1e-3)
+
+
+def test_nvfp4_global_scale_divides_or_multiplies_by_its_name(tmp_path):
+    divided, multiplied = (imported(tools.fp4(tool), tmp_path) for tool in ("nvfp4", "modelopt"))
+    np.testing.assert_allclose(values(divided), values(multiplied), rtol=1e-6)
+    mixed = tools.fp4("nvfp4")
+    mixed.tensors["weight_scale_2"] = 1 / mixed.tensors.pop("weight_global_scale")
+    with pytest.raises(ValueError, match="weight_scale_2"):
+        imported(mixed, tmp_path)
+
+
+def test_codes_scales_and_zeros_move_together_when_outputs_are_joined_and_reordered(tmp_path):
+    samples = [tools.gptq(), tools.awq()]
+    joined = join_outputs([imported(sample, tmp_path) for sample in samples])
+    order = np.random.default_rng(0).permutation(2 * tools.N)
+    vj.save(tmp_path / "joined.safetensors", select_outputs(joined, order))
+    expected = np.concatenate([sample.weight for sample in samples])[order]
+    np.testing.assert_array_equal(values(vj.load(tmp_path / "joined.safetensors")).T, expected)
+
+
+def test_each_layer_takes_the_scheme_that_names_it_most_closely(tmp_path):
+    samples = {"a.up": tools.ct_packed(), "a.down": tools.ct_bytes(), "b.down": tools.fp4("mxfp4")}
+    groups, tensors = {}, {}
+    for (name, sample), target in zip(
+        samples.items(), ["Linear", "re:.*down", "b.down"], strict=True
+    ):
+        group = sample.config["config_groups"]["group_0"]
+        groups[name] = group | {"targets": [target], "format": sample.config["format"]}
+        tensors |= {f"{name}.{suffix}": array for suffix, array in sample.tensors.items()}
+    config = {"quant_method": "compressed-tensors", "format": "mixed-precision"}
+    write_checkpoint(tmp_path, tensors, config | {"config_groups": groups})
+    weights = vj.import_weights(tmp_path)
+    for name, sample in samples.items():
+        np.testing.assert_array_equal(values(weights[f"{name}.weight"]).T, sample.weight)
+
+
+def test_a_quantized_embedding_keeps_its_rows(tmp_path):
+    sample = tools.ct_packed()
+    sample.config["config_groups"]["group_0"]["targets"] = ["Embedding"]
+    tensors = {f"embed_tokens.{name}": array for name, array in sample.tensors.items()}
+    weights = vj.import_weights(write_checkpoint(tmp_path, tensors, sample.config))
+    np.testing.assert_array_equal(values(weights["embed_tokens.weight"]), sample.weight)
+
+
+def test_activations_are_quantized_as_asked_or_a_warning_says_that_they_are_not(tmp_path):
+    sample = tools.ct_bytes()
+    inputs = {"num_bits": 8, "type": "int", "strategy": "token", "dynamic": True}
+    sample.config["config_groups"]["group_0"]["input_activations"] = inputs
+    assert imported(sample, tmp_path).input_format == "int8"
+    inputs |= {"strategy": "tensor", "dynamic": False}
+    sample.tensors.update(input_scale=np.float32([0.1]), k_scale=np.float32([0.1]))
+    with pytest.warns(UserWarning, match="input_scale.*full precision.*k_scale"):
+        weights = vj.import_weights(sample.write(tmp_path))
+    assert [w.input_format for w in weights.values()] == [None]
+
+
+def test_only_dense_linear_weights_are_transposed(tmp_path):
+    turned = ["lm_head.weight", "embed_out.weight", "h.0.dense.weight", "embeddings_project.weight"]
+    kept = ["model.embed_tokens.weight", "embeddings.word_embeddings.weight", "wte.weight"]
+    kept += ["shared.weight", "h.0.attn.c_attn.weight", "h.0.attn.bias", "logit_table"]
+    kept += ["q_norm.weight", "conv.parametrizations.weight.original0"]
+    matrix = np.arange(6, dtype=np.float32).reshape(2, 3)
+    tensors = dict.fromkeys(turned + kept, matrix)
+    tensors |= {"conv.weight": matrix[None], "position_ids": np.int64([[2**40]])}
+    weights = vj.import_weights(write_checkpoint(tmp_path, tensors, model_type="gpt2"))
+    assert weights.keys() == tensors.keys()
+    for name, array in tensors.items():
+        np.testing.assert_array_equal(weights[name], array.T if name in turned else array, name)
+
+
+def test_a_layer_may_straddle_shards(tmp_path):
+    sample = tools.gptq(desc_act=True)
+    whole = imported(sample, tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    places = {f"layer.{name}": f"model-{name}.safetensors" for name in sample.tensors}
+    for (name, shard), array in zip(places.items(), sample.tensors.values(), strict=True):
+        write_raw(tmp_path / shard, {name: array})
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    assert_same_bits(vj.import_weights(tmp_path), {"layer.weight": whole})
+
+
+def test_a_lone_file_may_have_any_name(tmp_path):
+    whole = imported(tools.awq(), tmp_path)
+    file = (tmp_path / "model.safetensors").rename(tmp_path / "model-4bit-32g.safetensors")
+    for source in (tmp_path, file, str(file)):
+        assert_same_bits(vj.import_weights(source), {"layer.weight": whole})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_with_a_byte_order_mark_and_crlf_reads_like_a_clean_one(tmp_path, encoding):
+    clean, config = imported(tools.awq(), tmp_path), tmp_path / "config.json"
+    config.write_bytes(config.read_text().replace("\n", "\r\n").encode(encoding))
+    assert_same_bits(vj.import_weights(tmp_path)["layer.weight"], clean)
+
+
+@pytest.mark.parametrize("sample", [tools.gptq(), tools.ct_sparse()], ids=["int4", "2:4"])
+def test_another_dtype_changes_no_value(tmp_path, sample):
+    w = Checkpoint(sample.write(tmp_path)).read("layer.weight", jnp.float32)
+    assert w.dtype == jnp.float32
+    np.testing.assert_array_equal(vj.decompress(w).T, sample.weight)
