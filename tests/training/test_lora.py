@@ -92,6 +92,18 @@ def test_the_backward_pass_keeps_no_dense_weight():
     assert max(a.size for a in kept if jnp.issubdtype(a.dtype, jnp.floating)) == X.size
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="cuBLAS adds scratch of its own")
+def test_the_compiled_step_decodes_one_weight_at_a_time():
+    def make():
+        layers = (nnx.Linear(512, 512, rngs=nnx.Rngs(0)) for _ in range(6))
+        return add_lora(vj.nn.compress(nnx.Sequential(*layers), "int8"), 2, rngs=nnx.Rngs(0))
+
+    graph, factors, rest = nnx.split(nnx.eval_shape(make), nnx.LoRAParam, ...)
+    step = jax.jit(jax.grad(lambda f, rest, x: jnp.sum(nnx.merge(graph, f, rest)(x) ** 2)))
+    compiled = step.lower(factors, rest, jnp.ones((2, 512))).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 3 * 512 * 512 * 4
+
+
 def test_an_abstract_model_takes_abstract_adapters(base):
     abstract = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), base)
     kernel = add_lora(abstract, 2, rngs=nnx.Rngs(0)).kernel
