@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import viva_jax as vj
-from viva_jax.streaming import cuda, links
+from viva_jax.streaming import cuda, links, traced
 
 DEVICE = jax.devices()[0]
 PINNED = jax.sharding.SingleDeviceSharding(DEVICE, memory_kind="pinned_host")
@@ -87,7 +87,13 @@ def memory(a, w, out):
     """Runs first, because the device's peak cannot be reset."""
     budget = a.nbytes // 10
     before = (DEVICE.memory_stats() or {}).get("bytes_in_use", 0)
-    vj.stream_gemm(a, w, out=out, memory_budget=budget)
+    seen = []
+
+    def sample(*_):
+        seen.append((DEVICE.memory_stats() or {}).get("bytes_in_use", 0) - before)
+
+    vj.stream_gemm(a, w, out=out, memory_budget=budget, progress=sample)
+    print(f"between chunks, at most {max(seen) / 2**20:.0f} MiB")
     assert_product(out, a, w, 5e-3)
     if stats := DEVICE.memory_stats():
         peak = stats["peak_bytes_in_use"] - before
@@ -116,12 +122,10 @@ def link(a, w, out, toy, sweep):
         if "jit" not in name:
             way(timeline=(timeline := vj.Timeline()))
             print(timeline)
-            for stage in ("stage", "upload", "download", "unstage") if sweep else ():
-                times = [s.end - s.start for s in timeline.spans if s.stage == stage] or [0]
-                print(stage, len(times), f"spans, median {statistics.median(times) * 1e3:.2f} ms")
 
     for name, (way, target) in ways.items():
-        guarded(measure, name, way, target)
+        if not sweep or "in and out" in name:
+            guarded(measure, name, way, target)
     if not sweep:
         return
 
@@ -130,30 +134,62 @@ def link(a, w, out, toy, sweep):
         rate = a.nbytes / seconds["ours"] / 1e9
         print(f"{label}: {rate:.1f} GB/s, {seconds['limit'] / seconds['ours']:.2f}", flush=True)
 
-    def vary(threads, mib, flags):
-        usual = links.THREADS, links.STAGING_BYTES, cuda.EVENT_FLAGS
-        links.THREADS, links.STAGING_BYTES, cuda.EVENT_FLAGS = threads, mib << 20, flags
-        links.PIECES_IN_A_BLOCK = 2 if mib == 32 else 4
-        links.link_to.cache_clear()
-        share(f"{threads} threads, {mib} MiB, flags {flags}", ways["NumPy in and out"][0])
-        links.THREADS, links.STAGING_BYTES, cuda.EVENT_FLAGS = usual
-        links.PIECES_IN_A_BLOCK = 4
-        links.link_to.cache_clear()
+    for stages in (("upload",), ("download",)):
+        traced.BY_KERNEL = stages
+        product = jax.jit(lambda a, w: vj.stream_gemm(a, w))
+        guarded(share, f"jit, {stages}", lambda f=product: f(host_a, w).block_until_ready())
+    guarded(probe, a, out, share)
 
-    for setting in (
-        (8, 8, 2),
-        (8, 2, 2),
-        (6, 8, 2),
-        (7, 16, 2),
-        (8, 32, 2),
-        (8, 16, 3),
-        (12, 16, 3),
-    ):
-        guarded(vary, *setting)
-    for rows in (len(a) // 128, len(a) // 16):
-        chunked = jax.jit(lambda a, w, rows=rows: vj.stream_gemm(a, w, chunk_shape=(rows, None)))
-        guarded(share, f"jit, {rows} rows", lambda f=chunked: f(host_a, w).block_until_ready())
-    print(jitted.lower(host_a, w).compile().memory_analysis())
+
+def probe(a, out, share):
+    """Temporary: what the driver reaches on pageable memory, and by pinning it in place."""
+    from ctypes import c_size_t, c_void_p
+
+    print(
+        [line for line in open("/proc/cpuinfo") if "model name" in line or "cpu cores" in line][:2]
+    )  # noqa: SIM115
+    print([line for line in open("/proc/meminfo") if "AnonHuge" in line])  # noqa: SIM115
+    driver, size = cuda.Driver(0), 64 << 20
+    blocks = [jnp.zeros(size // 4).block_until_ready() for _ in range(2)]
+    there = [block.unsafe_buffer_pointer() for block in blocks]
+    streams = [driver.create_stream() for _ in range(16)]
+    starts = [-(-x.ctypes.data // (2 << 20)) * (2 << 20) for x in (a, out)]
+    count, spent = a.nbytes // size - 1, []
+
+    def move(down, first, step, pin):
+        cuda._call("cuCtxSetCurrent", driver._context)
+        stream = streams[8 * down + first]
+        for i in range(first, count, step):
+            here, t0 = c_void_p(starts[down] + i * size), time.perf_counter()
+            if pin:
+                cuda._call("cuMemHostRegister_v2", here, c_size_t(size), 0, slow=True)
+            t1, ends = time.perf_counter(), (c_void_p(there[down]), here)
+            ends = ends[::-1] if down else ends
+            cuda._call("cuMemcpyAsync", *ends, c_size_t(size), stream, slow=True)
+            cuda._call("cuStreamSynchronize", stream, slow=True)
+            t2 = time.perf_counter()
+            if pin:
+                cuda._call("cuMemHostUnregister", here, slow=True)
+            spent.append((t1 - t0, t2 - t1, time.perf_counter() - t2))
+
+    with ThreadPoolExecutor(16) as pool:
+        for pin, threads, ways in ((0, 7, (0, 1)), (1, 1, (0,)), (1, 3, (0,)), (1, 3, (0, 1))):
+            work = [(down, i, threads, pin) for down in ways for i in range(threads)]
+            spent.clear()
+            start = time.perf_counter()
+            list(pool.map(lambda given: move(*given), work))
+            rate = count * size / (time.perf_counter() - start) / 1e9
+            print(f"{pin=} {threads=} {ways=}: {rate:.1f} GB/s", np.median(spent, 0) * 1e3)
+    for threads, mib in ((7, 8), (6, 16)):
+        usual = links.THREADS, links.STAGING_BYTES
+        links.THREADS, links.STAGING_BYTES = threads, mib << 20
+        links.link_to.cache_clear()
+        share(
+            f"{threads} threads, {mib} MiB",
+            lambda: vj.stream_gemm(a, jnp.ones((4096, 4096)), out=out),
+        )
+        links.THREADS, links.STAGING_BYTES = usual
+        links.link_to.cache_clear()
 
 
 def host_copy(a, out):
@@ -207,7 +243,8 @@ def main():
         guarded(memory, a, w, out)
         guarded(link, a, w, out, args.toy, args.sweep)
     guarded(host_copy, a, out)
-    guarded(both_streamed, size)
+    if not args.sweep:
+        guarded(both_streamed, size)
     print("missed:", ", ".join(missed) or "nothing")
     return bool(missed) and not args.toy
 

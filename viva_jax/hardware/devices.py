@@ -143,7 +143,8 @@ _B200 = DeviceSpec(
     bandwidth=8000e9, watts=1000, l2_bytes=126 * MIB, sms=148, cores=18944, tensor_cores=592,
     peaks=_tera(float32=75, tf32=1125, bfloat16=2250, float16=2250, float16_sums=2250,
                 fp8=4500, int8=4500, fp4=9000),
-    sources=("NVIDIA HGX B200 and DGX B200 specifications, for one of their eight GPUs",),
+    sources=("NVIDIA HGX B200 and DGX B200 specifications, for one of their eight GPUs",
+             "NVIDIA Blackwell Tuning Guide"),
 )
 # fmt: on
 

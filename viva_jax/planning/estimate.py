@@ -58,7 +58,7 @@ def product_time(spec: DeviceSpec, weight: Any, tokens: int, dtype: jnp.dtype) -
     if dtype == jnp.float32 and isinstance(weight, CompressedWeight):
         nbytes, sparse = nbytes + 2 * 4 * weight.size, False  # XLA writes the dense weight out
     elif encoding.eight_bit_mma and encoding.format in spec.peaks:
-        kind, decoded = encoding.format, 0
+        kind, decoded = str(encoding.format), 0
     peak, bandwidth = spec.peak(kind, sparse=sparse), BANDWIDTH_SHARE * spec.bandwidth
     compute = flops / (peak * (SPARSE_SHARE if sparse else DENSE_SHARE))
     compute += decoded / (1 + sparse) * DECODE_FLOPS / spec.peak("float32")

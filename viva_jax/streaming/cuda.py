@@ -19,7 +19,7 @@ _MEMORY_TYPE_ATTRIBUTE = 2
 _HOST_MEMORY, _UNIFIED_MEMORY = 1, 4
 _PORTABLE_ALLOCATION = 1
 _NON_BLOCKING_STREAM = 1
-EVENT_FLAGS = 2
+_UNTIMED_EVENT = 2
 MAX_PITCH = 2**31 - 1
 
 
@@ -105,7 +105,7 @@ class Driver:
     def create_event(self) -> c_void_p:
         event = c_void_p()
         with self._current():
-            _call("cuEventCreate", byref(event), EVENT_FLAGS)
+            _call("cuEventCreate", byref(event), _UNTIMED_EVENT)
         return event
 
     def start_copy(

@@ -6,6 +6,7 @@ A view may be smaller than its block. It then fills the block's first rows and c
 import contextlib
 import functools
 import math
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -16,7 +17,9 @@ import numpy as np
 from viva_jax.streaming.cuda import MAX_PITCH, Driver, Rows
 
 # One thread copies a few GB/s, so it takes several in each direction to fill the link.
-THREADS = 8
+# Two cores are left for the threads that launch and watch the products.
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+THREADS = min(8, max(2, _CORES // 2 - 1))
 STAGING_BYTES = 16 << 20
 # A small block is shared among threads too, though each piece costs a turn at the GIL.
 PIECES_IN_A_BLOCK = 4

@@ -11,6 +11,10 @@ from viva_jax.ops.gemm import gemm
 from viva_jax.ops.options import Elementwise, Options
 from viva_jax.streaming.feeds import Block
 
+# While it compiles for a GPU, XLA times candidates on the device. By default it also keeps a second
+# result to compare them with, and 16 MiB of guard bytes for each array, which would break a budget.
+LEAN_AUTOTUNING = {"xla_gpu_autotune_level": 3, "xla_gpu_redzone_padding_bytes": 0}
+
 
 @dataclasses.dataclass(frozen=True)
 class Chunk:
@@ -37,8 +41,10 @@ class Programs:
 
     def __init__(self, chunk: Chunk, function: Elementwise | None) -> None:
         self._chunk, self._activation = chunk, function or chunk.options.activation
-        self.add = jax.jit(self._add, donate_argnums=0)
-        self.finish = jax.jit(self._finish, donate_argnums=0)
+        self.add, self.finish = (
+            jax.jit(function, donate_argnums=0, compiler_options=LEAN_AUTOTUNING)
+            for function in (self._add, self.trace_finish)
+        )
 
     def _operands(self, moved: list[jax.Array | None]) -> Any:
         pairs = zip(self._chunk.blocks, moved, strict=True)
@@ -56,9 +62,10 @@ class Programs:
         total = self._gemm(a, b, total, beta=1.0, out_dtype=jnp.float32)
         return total, total[0, 0]  # something to wait for, as the total is donated again at once
 
-    def _finish(
+    def trace_finish(
         self, total: Any, moved: list[jax.Array | None], alpha: Any, beta: Any
     ) -> tuple[jax.Array | None, jax.Array]:
+        """`finish`, for use inside another program."""
         a, b, bias, c = self._operands(moved)
         alpha, beta = (1.0 if alpha is None else alpha), (0.0 if c is None else beta)
         if total is not None:

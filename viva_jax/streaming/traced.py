@@ -16,6 +16,8 @@ from viva_jax.streaming.operands import Operands
 from viva_jax.streaming.tiling import Extent, Request
 from viva_jax.weights.layout import TILE
 
+BY_KERNEL: tuple[str, ...] = ()
+
 
 def stream_traced(operands: Operands, request: Request, budget: int) -> jax.Array:
     """Traces the product chunk by chunk. A last chunk is moved back, so as to be whole."""
@@ -33,6 +35,11 @@ def stream_traced(operands: Operands, request: Request, budget: int) -> jax.Arra
     counts, held = job.tiling.counts, job.tiling.held
     outer, inner = counts[:2] if held == "a" else counts[1::-1]
 
+    zero = lax.optimization_barrier(jnp.int32(0))
+
+    def _hide(index: Any, stage: str) -> Any:
+        return index + zero if stage in BY_KERNEL else index
+
     def sweep(h: Any, out: jax.Array) -> jax.Array:
         """Passes every chunk of one operand by one chunk of the other."""
 
@@ -44,7 +51,7 @@ def stream_traced(operands: Operands, request: Request, budget: int) -> jax.Arra
 
         def multiply(blocks: Any) -> jax.Array:
             moved = [block for name in job.feeds for block in (blocks | kept)[name]]
-            return job.programs.finish(None, moved, *job.factors)[1]
+            return job.programs.trace_finish(None, moved, *job.factors)[1]
 
         def download(out: jax.Array, y: jax.Array, p: Any) -> jax.Array:
             return lax.dynamic_update_slice(out, jax.device_put(y, home), job.out.corner(index(p)))
@@ -52,7 +59,11 @@ def stream_traced(operands: Operands, request: Request, budget: int) -> jax.Arra
         # The three parts of a step belong to three chunks, so XLA is free to run them at once.
         def step(p: Any, state: Any) -> Any:
             out, blocks, y = state
-            out, blocks, y = download(out, y, p - 1), upload(p + 1), multiply(blocks)
+            out, blocks, y = (
+                download(out, y, _hide(p - 1, "download")),
+                upload(_hide(p + 1, "upload")),
+                multiply(blocks),
+            )
             # XLA would write the product straight over the last one, and so first wait for that
             # to leave. A factor of 1 that it cannot see through gives it a buffer of its own.
             y, one = lax.optimization_barrier((y, jnp.ones((), y.dtype)))
