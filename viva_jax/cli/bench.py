@@ -49,7 +49,8 @@ def run(args: argparse.Namespace) -> None:
     recipes = [rules.recipes[0] for rules in read_recipes(names, args)]
     shapes, tokens = args.shape or [(4096, 4096)], args.tokens or [16]
     points = list(itertools.product(zip(names, recipes, strict=True), shapes, tokens))
-    records, rows = [], [("recipe", "weight", "tokens", "backend", "us", "XLA bf16 us", "speedup")]
+    records: list[dict[str, object]] = []
+    rows = [("recipe", "weight", "tokens", "backend", "us", "XLA bf16 us", "speedup")]
     with show_progress("bench") as progress:
         for (name, recipe), shape, count in points:
             progress("Timing", len(records), len(points))

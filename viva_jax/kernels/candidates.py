@@ -69,7 +69,9 @@ def _streaming(p: Product, card: Card) -> Iterator[Tuning | None]:
         for blocks, stages in itertools.product((1, 2, 4), (2, 3, 4)):
             if blocks == 1 or (blocks * tiles * p.weights <= 8 and p.blocks >= 4 * blocks * teams):
                 tuning = WarpTuning(tokens, tiles, team, teams, stages, blocks, ranks)
-                yield _deepest(p, tuning, (card.shared_bytes + 2048) // per_sm - 2048)
+                yield _deepest(
+                    p, tuning, min(card.shared_bytes, card.sm_shared_bytes // per_sm - 2048)
+                )
 
 
 def _tiled(p: Product, card: Card) -> Iterator[Tuning | None]:
@@ -82,7 +84,8 @@ def _tiled(p: Product, card: Card) -> Iterator[Tuning | None]:
         tiles = min(p.tiles, 4, sums // (tokens // 2 * p.weights))
         if tiles:
             tuning = WarpTuning(tokens, tiles, team, teams, 4, blocks)
-            yield _deepest(p, tuning, card.shared_bytes)
+            found = _deepest(p, tuning, card.shared_bytes)
+            yield found if found is not None and found.stages >= 3 else None
 
 
 def _hopper(p: Product, card: Card) -> Iterator[Tuning | None]:

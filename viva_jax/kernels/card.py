@@ -36,6 +36,11 @@ class Card:
     def of(cls, name: str, capability: int, sms: int) -> "Card":
         return cls(name, capability, sms, _shared_bytes(capability), capability == 90)
 
+    @property
+    def sm_shared_bytes(self) -> int:
+        """What the blocks on an SM share; each takes 2 KiB more than it can use."""
+        return _shared_bytes(self.capability) + 2048
+
     def portable(self) -> "Card":
         """The same card, held to the instructions and the shared memory of an RTX 4090."""
         return dataclasses.replace(self, shared_bytes=_shared_bytes(89), hopper=False)

@@ -12,6 +12,7 @@ from importlib import resources
 
 from viva_jax.formats.elements import Codebook, Integer
 from viva_jax.kernels.card import Card
+from viva_jax.kernels.decode import headroom
 from viva_jax.kernels.hopper_kernel import HopperTuning
 from viva_jax.kernels.product import Product, ceil_div
 from viva_jax.kernels.run import Tuning, kernel_for
@@ -45,6 +46,7 @@ class Load:
         resident: Blocks that fit one SM.
         tile_bytes: Of the weights, for one tile and 64 inputs.
         megabytes: Of weights, read from memory.
+        rereads: How often an expert is read again for another tile of its rows, on average.
         decoding: Instructions that make one register of a left operand.
     """
 
@@ -56,6 +58,7 @@ class Load:
     resident: int
     tile_bytes: float
     megabytes: float
+    rereads: float
     decoding: float
 
     @classmethod
@@ -73,7 +76,7 @@ class Load:
         places = card.sms // launch.cluster
         if launch.cluster > 2:
             places = sum(sms // launch.cluster for sms in _SM_GROUPS) * card.sms // sum(_SM_GROUPS)
-        by_memory = (card.shared_bytes + 2048) // (launch.shared_bytes + 2048)
+        by_memory = card.sm_shared_bytes // (launch.shared_bytes + 2048)
         tile_bytes = Staging(p, 1, 4).copied_bytes / 4 * p.weights
         return cls(
             product=p,
@@ -84,6 +87,7 @@ class Load:
             resident=max(1, min(by_memory, 512 // (launch.warpgroups * registers))),
             tile_bytes=tile_bytes,
             megabytes=tile_bytes * p.tiles * p.blocks * used / 1e6,
+            rereads=0 if p.experts is None else min(2, rows / used - 1),
             decoding=_decoding(p),
         )
 
@@ -100,17 +104,22 @@ def _used_experts(p: Product) -> float:
 def _decoding(p: Product) -> float:
     if p.element is None:
         return 0
+    scaling = 1 + 24 / p.group_size if p.group_size else 0
     if isinstance(p.element, Codebook):
-        count = 4.0
-    elif isinstance(p.element, Integer):
-        count = 2.75 if p.element.bits == 4 else 3.5
-    else:
-        count = 4.25 if p.headroom == 1 else 3.25
-    return count + (1 + 24 / p.group_size if p.group_size else 0)
+        return 4 + scaling
+    if isinstance(p.element, Integer):
+        if headroom(p) > 1:
+            return 2.5 + 2 * max(0, scaling - 1)
+        return (2.75 if p.element.bits == 4 else 3.5) + scaling
+    return (3.25 if headroom(p) > 1 else 4.25) + scaling
 
 
 def _soft_max(sharpness: float, *times: float) -> float:
     return sum(time**sharpness for time in times) ** (1 / sharpness)
+
+
+def _reading(load: Load, c: Constants) -> float:
+    return load.megabytes * (1 + load.rereads * c["reread"]) / c["terabytes"]
 
 
 def _hopper(load: Load, t: HopperTuning, c: Constants) -> float:
@@ -149,7 +158,7 @@ def _hopper(load: Load, t: HopperTuning, c: Constants) -> float:
     start = (
         c["start"] + c["cluster"] * (t.sharing > 1) + c["first_stage"] * (x_bytes + w_bytes) / 1e5
     )
-    return start + _soft_max(c["sharpness"], timed, powered, load.megabytes / c["terabytes"])
+    return start + _soft_max(c["sharpness"], timed, powered, _reading(load, c))
 
 
 def _warp(load: Load, t: WarpTuning, c: Constants) -> float:
@@ -175,7 +184,7 @@ def _warp(load: Load, t: WarpTuning, c: Constants) -> float:
         per_sm * warps * steps * busy,
         per_sm * warps * steps * fetched / c["l2_rate"],
         rounds * chain + (rounds - 1) * (finish + c["restart"]),
-        load.megabytes / c["terabytes"] * 1800,
+        _reading(load, c) * 1800,
     )
     queued = together * warps * min(steps, t.stages - 1) * fetched
     tail = finish + c["tail"] * alone + c["tail_busy"] * busy * warps * together

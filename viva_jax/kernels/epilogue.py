@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 
 from viva_jax.kernels.activations import ACTIVATIONS
-from viva_jax.kernels.decode import scales_as_float32
+from viva_jax.kernels.decode import headroom, scales_as_float32
 from viva_jax.kernels.product import Product
 from viva_jax.kernels.ptx import memory, threads
 from viva_jax.kernels.ptx import numbers as f32
@@ -72,11 +72,11 @@ class Epilogue:
             memory.store(corner + (i % 2 * p.outputs + i // 2 * 8) * size, [word], size, inside)
 
     @functools.cached_property
-    def _scales(self) -> list[list[list[Value]]]:
-        scales = [[scales_as_float32(*raw) for raw in weight] for weight in self._raw_scales]
-        if (headroom := self._product.headroom) > 1:
-            return [[[f32.multiply(s, float(headroom)) for s in only]] for (only,) in scales]
-        return scales
+    def _scales(self) -> list[list[Sequence[f32.Float]]]:
+        """For each weight, the factors of the thread's two outputs."""
+        room = headroom(self._product)
+        restoring: list[Sequence[f32.Float]] = [(room, room)] if room > 1 else []
+        return [[*restoring, *(scales_as_float32(*raw) for raw in own)] for own in self._raw_scales]
 
     @functools.cached_property
     def _bias(self) -> list[Value]:

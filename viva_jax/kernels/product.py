@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 
 from viva_jax.formats.catalog import FORMATS
-from viva_jax.formats.elements import Codebook, Element, Minifloat
+from viva_jax.formats.elements import Codebook, Element
 from viva_jax.weights.layout import BLOCK, TILE
 from viva_jax.weights.weight import Encoding
 
@@ -95,17 +95,6 @@ class Product:
     @property
     def scale_dtype(self) -> str | None:
         return None if self.encoding is None else self.encoding.scale_dtype
-
-    @property
-    def headroom(self) -> int:
-        """Above 1 if scales also mend the codes' exponent bias, which saves a multiplication.
-
-        e4m3 scales are small enough for that in bfloat16, but for this factor. The sums lack it
-        until the epilogue.
-        """
-        narrow_scales = self.group_size and self.scale_dtype == "float8_e4m3fn"
-        fits = narrow_scales and self.channel_scales and self.dtype == "bfloat16"
-        return 256 if fits and isinstance(self.element, Minifloat) else 1
 
     @property
     def group_size(self) -> int | None:

@@ -5,12 +5,10 @@ import functools
 
 import jax.numpy as jnp
 
-from viva_jax.formats.elements import Minifloat
-from viva_jax.kernels import decode
+from viva_jax.kernels.decode import GroupDecoder
 from viva_jax.kernels.product import Product, round_up
 from viva_jax.kernels.ptx import memory, threads
 from viva_jax.kernels.ptx.mma import Sparsity
-from viva_jax.kernels.ptx.numbers import HALVES
 from viva_jax.kernels.ptx.program import Int, Value, op
 from viva_jax.weights.layout import BLOCK, TILE
 
@@ -97,8 +95,8 @@ class TileReader:
     def __init__(self, staging: Staging, stage: Value, tile: Int, table: Value | None) -> None:
         self._product, self._streams = staging.product, staging.streams
         self._stage, self._tile, self._table = stage, tile, table
-        self._half, self._lane = HALVES[staging.product.dtype], threads.lane_index()
-        for name in ("_cores", "_metadata", "_scales", "_offsets"):
+        self._lane = threads.lane_index()
+        for name in ("_cores", "_metadata", "_decoder"):
             setattr(self, name, functools.cache(getattr(self, name)))
 
     def operand(self, mma: int) -> list[Value]:
@@ -124,17 +122,7 @@ class TileReader:
         if p.element is None:
             return word
         row = index * BLOCK // per_block // p.group_size if p.group_size else 0
-        offset = self._offsets(row)[half] if p.zero_points else None
-        pair = decode.decode_pair(
-            p.element,
-            self._half,
-            word,
-            register,
-            offset=offset,
-            table=self._table,
-            rebias=p.headroom == 1,
-        )
-        return self._half.multiply(pair, self._scales(row)[half]) if p.group_size else pair
+        return self._decoder(row).pair(word, register, half)
 
     def _at(self, leaf: str, row: int, within: Value) -> Value:
         stream = self._streams[leaf]
@@ -159,13 +147,8 @@ class TileReader:
         nbytes = self._streams[leaf].tile_bytes // 8
         return memory.load(self._at(leaf, row, self._lane // 4 * nbytes), nbytes)
 
-    def _scales(self, row: int) -> list[Value]:
-        p, factor = self._product, 1.0
-        assert p.scale_dtype is not None
-        if isinstance(p.element, Minifloat) and p.headroom > 1:
-            factor = decode.rebias_factor(p.element, self._half) / p.headroom
-        words = self._two_channels("scales", row)
-        return decode.scales_as_pairs(p.scale_dtype, self._half, words, factor)
-
-    def _offsets(self, row: int) -> list[Value]:
-        return decode.zero_point_offsets(self._half, self._two_channels("zeros", row)[0])
+    def _decoder(self, row: int) -> GroupDecoder:
+        p = self._product
+        scales = self._two_channels("scales", row) if p.group_size else None
+        zeros = self._two_channels("zeros", row)[0] if p.zero_points else None
+        return GroupDecoder(p, scales, zeros, self._table)

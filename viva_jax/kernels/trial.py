@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -16,7 +17,7 @@ from viva_jax.weights.compress import apply_recipe
 from viva_jax.weights.quantize import decompress
 from viva_jax.weights.recipe import Recipe, as_recipe
 
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
     None: lambda x: x,
     "relu": jax.nn.relu,
     "gelu": jax.nn.gelu,
@@ -97,7 +98,7 @@ def reference(product: Product, operands: Operands) -> tuple[jax.Array, jax.Arra
     weights = [decompress(weight, jnp.float32) for weight in operands.weights]
     if operands.group_sizes is None:
         return _dense_reference(product, x, weights, operands.bias)
-    ends = jnp.cumsum(jnp.maximum(operands.group_sizes, 0))
+    ends = jnp.cumsum(jnp.clip(operands.group_sizes, 0, len(x)))
     owner = jnp.searchsorted(ends, jnp.arange(len(x)), side="right", method="compare_all")
 
     def add_expert(expert: jax.Array, so_far: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:

@@ -190,6 +190,7 @@ class WarpKernel:
         # Rows that do not exist stay as they are: a token's garbage reaches no other token.
         rows = minimum(work.end_row - work.first_row, t.tokens)
         firsts = range(0, min(t.tokens, p.tokens), rows_at_once)
+        whole = p.experts is None and p.tokens % t.tokens == 0 == t.tokens % rows_at_once
         period = 8 if 8 % rows_at_once == 0 or rows_at_once % 8 == 0 else t.tokens
         places = {i % period: self._swizzle(token + i % period, piece) for i in firsts}
 
@@ -202,7 +203,7 @@ class WarpKernel:
                 memory.copy_async(
                     target,
                     start + i * pitch,
-                    where=both(token < rows - i, guard),
+                    where=both(None if whole else token < rows - i, guard),
                     zero_unless=inside,
                 )
 

@@ -65,7 +65,7 @@ def bench(
     x = jax.random.normal(jax.random.key(0), (tokens, inputs), dtype)
     dense = jax.random.normal(jax.random.key(1), (inputs, outputs), dtype) / inputs**0.5
     weight = apply_recipe(dense, recipe)
-    contenders = {
+    contenders: dict[str, tuple[Callable[..., jax.Array], jax.Array, object]] = {
         "ours": (linear, x, weight),
         "dense": (jnp.matmul, x.astype(jnp.bfloat16), dense.astype(jnp.bfloat16)),
     }

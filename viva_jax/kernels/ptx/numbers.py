@@ -105,6 +105,9 @@ class Half:
             return self._op("fma.rn", a, b, self.twice(-0.0))
         return self._op("mul.rn", a, b)
 
+    def multiply_add(self, a: Value, b: Int, c: Int) -> Value:
+        return self._op("fma.rn", a, b, c)
+
     def larger(self, a: Value, b: Value) -> Value:
         return self._op("max.NaN", a, b)
 
