@@ -145,10 +145,7 @@ def probe(a, out, share):
     """Temporary: what the driver reaches on pageable memory, and by pinning it in place."""
     from ctypes import c_size_t, c_void_p
 
-    print(
-        [line for line in open("/proc/cpuinfo") if "model name" in line or "cpu cores" in line][:2]
-    )  # noqa: SIM115
-    print([line for line in open("/proc/meminfo") if "AnonHuge" in line])  # noqa: SIM115
+    os.system("lscpu | grep -E 'Model name|Thread|L3'; grep AnonHuge /proc/meminfo")
     driver, size = cuda.Driver(0), 64 << 20
     blocks = [jnp.zeros(size // 4).block_until_ready() for _ in range(2)]
     there = [block.unsafe_buffer_pointer() for block in blocks]

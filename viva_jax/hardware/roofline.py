@@ -8,8 +8,8 @@ from typing import Any
 from viva_jax.hardware.devices import device_spec
 from viva_jax.hardware.units import format_seconds
 
-# What a kernel takes however little it does, measured on an H100.
-LAUNCH_SECONDS = 3.8e-6
+# What a kernel takes however little it does, when kernels run back to back on an H100.
+LAUNCH_SECONDS = 2.3e-6
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

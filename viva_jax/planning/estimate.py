@@ -16,12 +16,12 @@ from viva_jax.weights.recipe import Recipe
 from viva_jax.weights.weight import CompressedWeight, Encoding
 
 # Fitted to the kernel benchmark on an H100, and taken to hold for other cards.
-BANDWIDTH_SHARE = 0.92
-DENSE_SHARE = 0.80
-SPARSE_SHARE = 0.60
-DECODE_FLOPS = 6.0  # what turning one code into a float costs, as operations of the plain cores
+BANDWIDTH_SHARE = 0.95
+DENSE_SHARE = 0.81
+SPARSE_SHARE = 0.63
+DECODE_FLOPS = 4.0  # what turning one code into a float costs, as operations of the plain cores
 QUANTIZING_SECONDS = 2e-6
-OVERLAP = 2.5  # the times for memory and for arithmetic add up as this power
+OVERLAP = 2.0  # the times for memory and for arithmetic add up as this power
 
 
 def estimate(
