@@ -96,3 +96,11 @@ def test_a_matrix_that_cannot_fit_names_the_budget_that_would_do():
     with pytest.raises(ValueError, match="w needs a memory_budget of at least 12288 bytes"):
         vj.compress({"w": w}, "int8", memory_budget=12287)
     assert vj.compress({"w": w}, "int8", memory_budget=12288)["w"].shape == w.shape
+
+
+def test_without_a_budget_results_leave_a_nearly_full_device(monkeypatch, tmp_path):
+    monkeypatch.setattr(batches, "default_bytes", lambda: 8000)
+    result = vj.compress({"w": normal(0, 64, 16)}, "int8")
+    assert all(type(leaf) is np.ndarray for leaf in jax.tree.leaves(result))
+    vj.save(tmp_path / "w.safetensors", result)
+    assert_same(vj.load(tmp_path / "w.safetensors"), result)

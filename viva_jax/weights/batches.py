@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from viva_jax.formats.catalog import FORMATS
-from viva_jax.hardware.devices import present_device
 from viva_jax.hardware.memory import default_bytes, in_host_memory
 from viva_jax.hardware.units import format_bytes, format_seconds
 from viva_jax.weights.compress import apply_recipe
@@ -119,8 +118,7 @@ def run_batch(tasks: Sequence[Task], budget: int | None) -> list[Any]:
     for group, finite in checks:
         _raise_unless_finite(group, finite)
     if from_host:
-        limit = default_bytes() if budget is None else budget
-        passed = _pass_through([tasks[p] for p in from_host], math.inf if limit is None else limit)
+        passed = _pass_through([tasks[place] for place in from_host], budget)
         results.update(zip(from_host, passed, strict=True))
     return [results[place] for place in range(len(tasks))]
 
@@ -164,12 +162,13 @@ def _raise_unless_finite(group: list[Task], finite: Any) -> None:
             task.apply(task.weight)  # raises for a bad one, with the place of its first bad value
 
 
-def _pass_through(tasks: list[Task], budget: float) -> Iterator[Any]:
+def _pass_through(tasks: list[Task], budget: int | None) -> list[Any]:
     """Compresses weights that live on the host."""
-    sizes = [task.weight.size * WORKING_BYTES_PER_ELEMENT for task in tasks]
-    stay = budget == math.inf or max(sizes) + sum(map(_result_bytes, tasks)) <= budget
-    for task in tasks:
-        yield _compress_whole(task) if stay else _compress_in_parts(task, budget)
+    room = default_bytes() if budget is None else budget
+    working = max(task.weight.size for task in tasks) * WORKING_BYTES_PER_ELEMENT
+    if room is None or working + sum(map(_result_bytes, tasks)) <= room:
+        return [_compress_whole(task) for task in tasks]
+    return [_compress_in_parts(task, room, strict=budget is not None) for task in tasks]
 
 
 def _result_bytes(task: Task) -> int:
@@ -191,20 +190,24 @@ def _compress_whole(task: Task) -> Any:
     return result
 
 
-def _compress_in_parts(task: Task, budget: float) -> Any:
-    """Returns a result with NumPy leaves, cutting a stack along its first axis if need be."""
+def _compress_in_parts(task: Task, room: int, *, strict: bool) -> Any:
+    """Returns a result with NumPy leaves, cutting a stack along its first axis if need be.
+
+    The need is an upper bound, so a matrix that exceeds the room is still tried unless `strict`.
+    """
     weight = task.weight
     needed = weight.size * WORKING_BYTES_PER_ELEMENT
-    if needed <= budget:
-        return jax.device_get(_compress_whole(task))
     own = [a for axes in task.role for a in np.atleast_1d(-2 if axes is None else axes)]
-    if weight.ndim < 3 or -weight.ndim in own:
+    if needed > room and weight.ndim > 2 and -weight.ndim not in own:
+        layers = [
+            _compress_in_parts(
+                task._replace(name=f"{task.name}[{i}]", weight=w), room, strict=strict
+            )
+            for i, w in enumerate(np.asarray(weight))
+        ]
+        return jax.tree.map(lambda *leaves: np.stack(leaves), *layers)
+    if needed > room and strict:
         raise ValueError(
-            f"{task.name} needs a memory_budget of at least {needed} bytes, "
-            f"but only {budget} may be used on {present_device()}"
+            f"{task.name} needs a memory_budget of at least {needed} bytes, not {room}"
         )
-    layers = [
-        _compress_in_parts(task._replace(name=f"{task.name}[{i}]", weight=layer), budget)
-        for i, layer in enumerate(np.asarray(weight))
-    ]
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *layers)
+    return jax.device_get(_compress_whole(task))
