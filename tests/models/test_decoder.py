@@ -83,6 +83,11 @@ def test_sixteen_bit_activations_give_float32_logits():
     assert np.linalg.norm(logits[0] - expected) < 0.05 * np.linalg.norm(expected)
 
 
+@pytest.mark.parametrize("shape", [(0, 3), (2, 0)])
+def test_no_tokens_give_no_logits(shape):
+    assert make()[0](np.zeros(shape, int)).shape == (*shape, 256)
+
+
 @pytest.mark.parametrize(
     ("ids", "error", "message"),
     [

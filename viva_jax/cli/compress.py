@@ -127,13 +127,13 @@ def run(args: argparse.Namespace) -> None:
     with show_progress("original") as progress:
         with _where_it_fits(config, args.dtype):
             original = vj.models.load(args.model, **loading, progress=progress)
-        calibration = _calibration(args, original, progress) if any(calibrates) else None
+        calibration = _calibration(args, original, progress) if any(calibrates) else {}
         if windows is None:
             windows = evaluation.sample_windows(
                 original, count=args.windows, size=args.window_size, progress=progress
             )
         baseline, bytes_before = evaluation.Baseline(original, windows, progress), original.nbytes
-    if calibration is None:
+    if not calibration:
         original = None  # plain rounding reads from disk, so the device holds one model at a time
 
     def measure(name: str, recipe: Rules, calibrated: bool, progress: Progress) -> Result:

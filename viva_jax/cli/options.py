@@ -64,7 +64,7 @@ def read_recipes(
     quantized = (lambda recipe: recipe.format in FORMATS), "a quantized format"
     lossy = (lambda recipe: recipe.format in FORMATS or recipe.sparsity), "a format or 2:4"
     int4 = (lambda recipe: recipe.format == "int4"), "int4"
-    options = [
+    options: list[tuple[str, str, Any, Callable[[Recipe], Any], str]] = [
         ("--group-size", "group_size", args.group_size, *quantized),
         ("--asymmetric", "symmetric", False if args.asymmetric else None, *int4),
         ("--input-format", "input_format", args.input_format, *quantized),

@@ -60,7 +60,10 @@ class Decoder(nnx.Module):
         self.lm_head = nnx.data(None if head is None else _head_of(head, **options))
 
     def __call__(self, input_ids: ArrayLike) -> jax.Array:
-        x = self.embed(token_array(input_ids, "input_ids", self.config, rank=2))
+        ids = token_array(input_ids, "input_ids", self.config, rank=2)
+        if not ids.size:
+            return jnp.zeros((*ids.shape, self.config.vocab_size), jnp.float32)
+        x = self.embed(ids)
         for block in self.blocks:
             x = block(x)
         return self.output()(x)

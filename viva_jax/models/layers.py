@@ -129,7 +129,7 @@ class Block(nnx.Module):
     def __call__(
         self, x: jax.Array, attention: Callable[[jax.Array], jax.Array] | None = None
     ) -> jax.Array:
-        stages = {
+        stages: dict[str, Callable[[jax.Array], jax.Array]] = {
             "qkv": self.self_attn.project,
             "o": self.self_attn.o_proj,
             "gate_up": self.mlp.project,

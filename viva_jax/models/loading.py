@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 from viva_jax.checkpoints.placement import Placement, place
@@ -22,6 +22,7 @@ from viva_jax.weights.rules import RecipeSpec, Rules
 from viva_jax.weights.weight import FLOAT_DTYPES
 
 TABLE, HEAD_WEIGHT = f"{EMBEDDING}.weight", f"{HEAD}.weight"
+ROWS_AT_ONCE = 4096
 
 
 def load(
@@ -127,16 +128,21 @@ class _Tensors(Mapping[str, Any]):
         return len(self.shapes)
 
     def _compress(self, name: str, stored: str) -> Any:
-        tensor = self._checkpoint.read(stored, dtype=self._dtype)
-        if name != stored:  # a head that is being untied
-            tensor = head_from(tensor)
-        axes = {"in_axis": 1, "out_axis": 0} if name == TABLE else {}
-        return apply_recipe(tensor, self._recipes[name], name=name, **axes)
+        recipe, untying = self._recipes[name], name != stored
+        if not self._checkpoint.entries[stored].compressed:
+            return self._checkpoint.compress(stored, recipe, self._dtype, as_head=untying)
+        # A weight that is only pruned can still be quantized, and the other way round.
+        weight = self._checkpoint.read(stored, dtype=self._dtype)
+        return apply_recipe(head_from(weight) if untying else weight, recipe, name=name)
 
     def _head_is_a_copy(self) -> bool:
         """Some tools write a tied head out. One that differs from the embedding is not tied."""
-        entries = self._checkpoint.entries
-        if TABLE not in entries or entries[TABLE].compressed or entries[HEAD_WEIGHT].compressed:
+        entries = [self._checkpoint.entries.get(name) for name in (TABLE, HEAD_WEIGHT)]
+        stored = [entry.tensors[0] for entry in entries if entry and not entry.compressed]
+        if len(stored) < 2 or stored[0].spec.shape != stored[1].spec.shape:
             return False
-        table, head = map(self._checkpoint.read, (TABLE, HEAD_WEIGHT))
-        return bool(jax.jit(lambda table, head: jnp.array_equal(table.T, head))(table, head))
+        rows = stored[0].spec.shape[0] if stored[0].spec.shape else 0
+        return all(
+            np.array_equal(*(t.rows(i, min(i + ROWS_AT_ONCE, rows)).read() for t in stored))
+            for i in range(0, rows, ROWS_AT_ONCE)
+        )

@@ -44,8 +44,8 @@ def pick(logits: jax.Array, sampler: Sampler) -> tuple[jax.Array, Sampler]:
         tokens = logits.argmax(-1)
     else:
         key, rest = jax.random.split(sampler.key)
-        sampler = dataclasses.replace(sampler, key=rest)
         logits = (logits - best) / sampler.temperature
+        sampler = dataclasses.replace(sampler, key=rest)
         if sampler.top_p is not None:
             ranked = -jnp.sort(-logits, stable=False)
             mass = jax.nn.softmax(ranked)

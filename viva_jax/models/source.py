@@ -11,8 +11,7 @@ from viva_jax.models.config import Config
 def read_config(source: str | os.PathLike[str], revision: str | None = None) -> Config:
     """Reads `config.json`, and adds the stop tokens of `generation_config.json` if there is one."""
     files = Source(source, revision)
-    path = files.require(CONFIG)
-    values = read_json(path)
+    values = read_json(files.require(CONFIG))
     try:
         config = Config.from_dict(values)
     except ValueError as error:
