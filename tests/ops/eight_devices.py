@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import viva_jax as vj
 from tests.ops.cases import assert_close, loop_over_experts, normal, wide, with_input_transforms
+from viva_jax.weights.outputs import lookup_outputs
 
 X, W, BIAS = normal(0, 2, 3, 512), normal(1, 512, 128, scale=0.05), normal(2, 128)
 EXPERTS, SIZES = normal(3, 8, 256, 32, scale=0.1), np.array([3, 0, 9, 1, 0, 0, 5, 2], np.int32)
@@ -147,6 +148,35 @@ def test_compressing_a_sharded_array_keeps_its_split_and_values(kind):
         np.reshape(np.asarray(back), W.shape), wide(vj.compress(W, "nvfp4+2:4"))
     )
     assert_close(vj.linear(X, w), np.einsum("abi,ihw->abhw", wide(X), wide(back)))
+
+
+def test_a_backward_pass_alone_moves_no_expert():
+    experts, mesh = vj.compress(EXPERTS, "int4"), mesh_of(AxisType.Auto)
+    backward = jax.grad(lambda rows, experts: vj.grouped_linear(rows, experts, SIZES).sum())
+    dx = run_without_moving_weights(backward, ROWS, place(experts, mesh, "a"), largest=ROWS.size)
+    assert_close(dx, loop_over_experts(np.ones((24, 32)), wide(experts).swapaxes(1, 2), SIZES))
+
+
+@pytest.mark.parametrize("second", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "mixed"])
+def test_vmap_over_split_tokens_and_operands_that_were_never_placed(second):
+    mesh = jax.make_mesh((4, 2), ("a", "b"), axis_types=(second, AxisType.Explicit))
+    w = vj.compress(W, "w8a8")
+    expected = np.asarray(vj.linear(X, w))
+    with jax.set_mesh(mesh):
+        arguments = place(X, mesh, "b"), place(w, mesh, None, "a")
+        assert_close(
+            run_without_moving_weights(jax.vmap(vj.linear, (0, None)), *arguments), expected
+        )
+        assert_close(vj.linear(X, w), expected)
+
+
+def test_lookups_and_statistics_on_an_explicit_mesh():
+    w = vj.compress(W, "w8a8")
+    split = place(w, mesh_of(AxisType.Explicit), "a", "b")
+    np.testing.assert_array_equal(lookup_outputs(split, np.array([3, 99])), wide(w).T[[3, 99]])
+    assert vj.compression_stats(W, split).max_error == pytest.approx(
+        np.abs(wide(w) - W).max(), 1e-3
+    )
 
 
 def test_a_split_that_cuts_a_block_names_those_that_work():

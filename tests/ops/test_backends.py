@@ -59,12 +59,12 @@ def test_other_epilogues_start_from_float32_sums(kernel, w):
     ids=["linear", "gated", "gemm", "vmap"],
 )
 def test_only_reshapes_surround_the_kernel(kernel, w, product):
-    text = jax.jit(product).lower(X, w, BIAS).as_text()
-    around = text.partition("func.func private @the_kernel")[0]
+    lowered = jax.jit(product).lower(X, w, BIAS)
+    around = lowered.as_text().partition("func.func private @the_kernel")[0]
     assert "call @the_kernel" in around and kernel.calls[-1][0] == (6, 64)
     # The choice of platform leaves a `case` of one branch, which XLA inlines.
     assert set(re.findall(r"stablehlo\.(\w+)", around)) <= {"reshape", "constant", "case", "return"}
-    assert around.count("stablehlo.return") == 1
+    assert " conditional(" not in lowered.compile().as_text()
 
 
 def test_a_batch_of_biases_shares_one_product(kernel, w):

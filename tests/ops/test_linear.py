@@ -125,6 +125,17 @@ def test_the_backward_pass_keeps_no_dense_weight():
     assert floats and max(a.size for a in floats) <= X.size
 
 
+def test_a_chain_of_layers_holds_one_dense_weight_at_a_time():
+    x, w = jax.ShapeDtypeStruct((1, 512), "f"), jax.ShapeDtypeStruct((512, 512), "f")
+
+    def loss(x, weights):
+        return functools.reduce(functools.partial(vj.linear, activation="silu"), weights, x).sum()
+
+    with jax.default_device(jax.devices("cpu")[0]):  # on a GPU, cuBLAS's workspace would hide it
+        compiled = jax.jit(jax.grad(loss)).lower(x, [vj.compress(w, "int8")] * 6).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2 * 4 * w.size
+
+
 def test_differentiating_a_compressed_weight_is_refused():
     with pytest.raises(TypeError, match="compressed weight has no gradient"):
         jax.grad(lambda w: vj.linear(X, w).sum(), allow_int=True)(INT4)

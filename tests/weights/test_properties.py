@@ -50,8 +50,8 @@ def grouped(values, size, reduce):
 
 def two_largest(values):
     runs = np.pad(np.abs(values), ((0, -len(values) % 4), (0, 0)), constant_values=-1)
-    ranks = np.argsort(-runs.reshape(-1, 4, values.shape[1]), 1, kind="stable").argsort(1)
-    return (ranks < 2).reshape(runs.shape)[: len(values)]
+    ranks = np.argsort(runs.reshape(-1, 4, values.shape[1]), 1, kind="stable").argsort(1)
+    return (ranks >= 2).reshape(runs.shape)[: len(values)]
 
 
 def rounded_tokens(x, input_format):

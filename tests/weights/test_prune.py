@@ -13,7 +13,7 @@ from tests.ops.cases import normal, wide, with_input_transforms
         ([0, 0, 0, 5], [0, 0, 0, 5]),
         ([0, 0, 0, 0], [0, 0, 0, 0]),
         ([-9, 1, 8, -2], [-9, 0, 8, 0]),
-        ([1, 1, 1, 1], [1, 1, 0, 0]),
+        ([1, 1, 1, 1], [0, 0, 1, 1]),
         ([4, 3, 2, 1, 5, 6], [4, 3, 0, 0, 5, 6]),
         ([4, 3, 2, 1, 5], [4, 3, 0, 0, 5]),
     ],
@@ -29,6 +29,11 @@ def test_scores_overrule_magnitudes_in_all_six_patterns():
     dense = normal(0, 4, 6)
     scores = np.where(patterns, -1, -np.inf)
     np.testing.assert_array_equal(vj.decompress(vj.prune(dense, scores)), dense * patterns)
+
+
+def test_padding_loses_even_to_the_lowest_score():
+    dense = np.float32([1, 2, 3, 4, 5, 6])
+    np.testing.assert_array_equal(wide(vj.prune(dense, -np.inf * dense)), [0, 0, 3, 4, 5, 6])
 
 
 def test_pruning_a_quantized_weight_keeps_its_values_and_honours_its_permutation():

@@ -115,7 +115,11 @@ def test_weights_joined_leaf_by_leaf_along_the_inputs_are_refused():
         ({"format": "int3"}, ValueError, "unknown format 'int3'.*int4"),
         ({"w": W.astype(np.int32)}, TypeError, "w has dtype int32"),
         ({"w": W[:0]}, ValueError, r"\(0, 8\)"),
-        ({"w": np.where(W == W[5, 2], np.inf, W)}, ValueError, r"w holds inf at index \(5, 2\)"),
+        (
+            {"w": np.where(np.equal(W, W[5, 2]), np.inf, W)},
+            ValueError,
+            r"w holds inf at index \(5, 2\)",
+        ),
         ({"group_size": 0}, ValueError, "group_size must be positive"),
         ({"group_size": 1.5}, TypeError, "group_size must be an integer"),
         ({"format": "nf4", "symmetric": False}, ValueError, "needs the format int4"),

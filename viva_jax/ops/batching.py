@@ -41,7 +41,8 @@ def loop_over_batch(function: Product, arguments: Any, batched: Any) -> jax.Arra
 
     def one(slices: list[jax.Array]) -> jax.Array:
         rest = iter(slices)
-        return function(*tree.unflatten(next(rest) if flag else leaf for leaf, flag in pairs))
+        merged = [next(rest) if flag else leaf for leaf, flag in pairs]
+        return function(*jax.tree.unflatten(tree, merged))
 
     return lax.map(one, [leaf for leaf, flag in pairs if flag])
 

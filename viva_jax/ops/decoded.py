@@ -1,5 +1,7 @@
 """Multiplying by a weight that XLA decodes first."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -28,7 +30,7 @@ def decoded_dot(x: jax.Array, w: Weight, dtype: jnp.dtype, transposed: bool = Fa
     """`x @ w` or `x @ w.T` in `dtype`, with the matrix `w` rounded to the dtype of `x`."""
 
     def whole(x: jax.Array, w: Weight, dtype: jnp.dtype = dtype) -> jax.Array:
-        dense = decompress(w, x.dtype)
+        dense = decompress(_not_before(x, w), x.dtype)
         return dot(x, dense.T if transposed else dense, dtype)
 
     rows, columns = w.shape
@@ -53,3 +55,16 @@ def decoded_dot(x: jax.Array, w: Weight, dtype: jnp.dtype, transposed: bool = Fa
         return (add_panel(y, x, w, count, rest) if rest else y).astype(dtype)
 
     return lax.platform_dependent(x, w, cpu=by_panels, default=whole)
+
+
+def _not_before(x: jax.Array, w: Weight) -> Weight:
+    """The same weight, made to depend on `x`.
+
+    XLA would otherwise decode all of a model's weights first, and keep them for the backward pass.
+    On a CPU it drops an optimization barrier before it schedules, so that would not do.
+    """
+    if not isinstance(w, CompressedWeight) or not x.size:
+        return w
+    zero = (x[0, 0] > jnp.inf).astype(jnp.uint32)
+    metadata = None if w._metadata is None else w._metadata | zero
+    return dataclasses.replace(w, _codes=w._codes | zero, _metadata=metadata)

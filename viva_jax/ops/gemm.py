@@ -90,7 +90,8 @@ def _gemm(
         sums += jnp.asarray(beta, jnp.float32) * c.astype(jnp.float32)
     if bias is not None:
         columns: Any = jax.ShapeDtypeStruct(b.shape, b.dtype)
-        sums += jnp.reshape(operands.flat_bias(bias, columns), b.shape[1:]).astype(jnp.float32)
+        shift = operands.flat_bias(bias, columns)
+        sums += jnp.asarray(shift, jnp.float32).reshape(b.shape[1:])
     return finish([sums], options.activation, options.out_dtype)
 
 

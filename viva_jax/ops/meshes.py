@@ -1,5 +1,6 @@
 """Products on several devices. Each multiplies by the shard it holds, and no weight moves."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from viva_jax.ops import tiles
 from viva_jax.ops.operands import Weight, matrix_shape
 from viva_jax.ops.options import Options, finish
-from viva_jax.weights.sharding import entries_of, leaf_specs, names_of, typed_spec
+from viva_jax.weights.sharding import automatically, entries_of, leaf_specs, names_of, typed_spec
 from viva_jax.weights.weight import CompressedWeight
 
 Names = tuple[str, ...]
@@ -59,6 +60,11 @@ def on_explicit_mesh(
     """Maps `ops.product.product` over the shards that the types show. `x` is `[..., in]`."""
     split, grouped = Split.of(typed_spec(weights[0])), group_sizes is not None
     tokens = split.token_entries(typed_spec(x)[:-1], grouped)
+    wanted = split._replace(experts=(), ins=()).token_entries(typed_spec(x)[:-1], False)
+    result = NamedSharding(mesh, PartitionSpec(*wanted, split.outs or None))
+    if mesh.auto_axes or mesh.manual_axes:  # types show only part of the split
+        whole_product = _with_leading_axes(lambda *arguments: product(*arguments, options))
+        return automatically(whole_product, result.spec, x, weights, biases, group_sizes)
     # A permutation reaches across shards, so each device needs whole tokens to pick from.
     whole = [isinstance(w, CompressedWeight) and w._permutation is not None for w in weights]
     x_spec = PartitionSpec(*tokens, None if any(whole) else split.ins or None)
@@ -69,32 +75,43 @@ def on_explicit_mesh(
             x = lax.dynamic_slice_in_dim(x, lax.axis_index(split.ins) * rows, rows, axis=1)
         return product(x, weights, biases, sizes, options)
 
-    def local(x: jax.Array, *others: Any) -> jax.Array:
-        flat = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-        y = _on_shard(multiply, split, options, flat, *others)
-        return y.reshape(*x.shape[:-1], y.shape[-1])
-
     specs = (x_spec, *split.specs(weights, biases, grouped, mesh))
     arguments = jax.tree.map(
         lambda a, spec: jax.sharding.reshard(a, NamedSharding(mesh, spec)),
         (x, weights, biases, group_sizes),
         specs,
     )
-    kinds = zip(mesh.axis_names, mesh.axis_types, strict=True)
     y = jax.shard_map(
-        local,
+        _with_leading_axes(functools.partial(_on_shard, multiply, split, options)),
         mesh=mesh,
         in_specs=specs,
         out_specs=PartitionSpec(*tokens, split.outs or None),
-        axis_names={name for name, kind in kinds if kind == AxisType.Explicit},
     )(*arguments)
-    wanted = split._replace(experts=(), ins=()).token_entries(typed_spec(x)[:-1], False)
-    return jax.sharding.reshard(y, NamedSharding(mesh, PartitionSpec(*wanted, split.outs or None)))
+    return jax.sharding.reshard(y, result)
 
 
 def may_be_partitioned() -> bool:
     """Whether XLA might split what is being traced. In a program for one device it never does."""
-    return jax.device_count() > 1 and not jax.sharding.get_abstract_mesh().manual_axes
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    return jax.device_count() > 1 and not manual and not jax.config.jax_disable_jit
+
+
+def has_mesh(tree: Any) -> bool:
+    """Whether the context, or the type of any leaf, has a mesh of several devices."""
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree))
+    return any(mesh.size > 1 for mesh in (jax.sharding.get_abstract_mesh(), *meshes))
+
+
+@functools.cache
+def partitioning_witness() -> Any:
+    """A parameter for a primitive whose lowering calls `on_automatic_mesh`.
+
+    That needs the program's devices, which JAX provides only if it finds a custom partitioning
+    among the jaxprs beforehand. This jaxpr is there to be found, and never runs.
+    """
+    identity = custom_partitioning(lambda x: x)
+    identity.def_partition(None, sharding_rule="i -> i")
+    return jax.make_jaxpr(identity)(jax.ShapeDtypeStruct((1,), jnp.float32))
 
 
 def on_automatic_mesh(
@@ -114,7 +131,11 @@ def on_automatic_mesh(
     grouped, rank = group_sizes is not None, len(matrix_shape(weights[0]))
 
     def partition(mesh: Any, shapes: Any, _: Any) -> tuple[Any, ...]:
-        x_entries, entries = (entries_of(s.sharding.spec, s.ndim) for s in shapes[:2])
+        if mesh.empty:  # no argument of the program lies on a mesh, so every device does it all
+            mesh = Mesh(sorted(shapes[0].sharding.device_set, key=lambda d: d.id), "devices")
+        x_entries, entries = (
+            entries_of(getattr(s.sharding, "spec", ()), s.ndim) for s in shapes[:2]
+        )
         split = Split.of(entries[:rank])
         try:
             specs = split.specs(weights, bias, grouped, mesh)
@@ -129,20 +150,34 @@ def on_automatic_mesh(
             return run(x, weights, biases[0], *rest)
 
         def local(*leaves: jax.Array) -> jax.Array:
-            x, weights, bias, sizes = tree.unflatten(leaves)
-            return _on_shard(multiply, split, options, x, weights, (bias, None), sizes)
+            x, weights, bias, sizes = jax.tree.unflatten(tree, leaves)
+            # XLA calls this under the user's mesh, whose explicit axes must not reach the shard.
+            context = jax.sharding.get_abstract_mesh()
+            automatic = dict.fromkeys(context.axis_names, AxisType.Auto)
+            with jax.sharding.use_abstract_mesh(context.update_axis_types(automatic)):
+                return _on_shard(multiply, split, options, x, weights, (bias, None), sizes)
 
         specs = jax.tree.leaves((PartitionSpec(tokens, split.ins or None), *specs))
         result = NamedSharding(mesh, PartitionSpec(tokens, split.outs or None))
         return mesh, local, result, tuple(NamedSharding(mesh, spec) for spec in specs)
 
-    function = custom_partitioning(lambda *leaves: run(*tree.unflatten(leaves), options))
+    function = custom_partitioning(
+        jax.jit(lambda *leaves: run(*jax.tree.unflatten(tree, leaves), options))
+    )
     function.def_partition(
         partition,
         infer_sharding_from_operands=lambda *arguments: partition(*arguments)[2],
         **_sharding_rule(leaves, weights[0], transposed),
     )
     return function(*leaves)
+
+
+def _with_leading_axes(product: Product) -> Product:
+    def function(x: jax.Array, *others: Any) -> jax.Array:
+        y = product(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), *others)
+        return y.reshape(*x.shape[:-1], y.shape[-1])
+
+    return function
 
 
 def _sharding_rule(leaves: list[jax.Array], w: Weight, transposed: bool) -> dict[str, Any]:

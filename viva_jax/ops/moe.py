@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from viva_jax.ops import operands
@@ -18,7 +18,7 @@ from viva_jax.ops.linear import linear
 from viva_jax.ops.operands import Weight, operand, weight_operand
 from viva_jax.ops.options import Activation, read_options
 from viva_jax.ops.reduce import weighted_reduce
-from viva_jax.weights.sharding import explicit_mesh, typed_spec
+from viva_jax.weights.sharding import automatically, typed_spec
 from viva_jax.weights.weight import CompressedWeight
 
 
@@ -109,11 +109,8 @@ def _route(x: jax.Array, router: Weight, top_k: int, normalize: bool) -> tuple[j
     """Returns the sorted rows, the group sizes, and each slot's weight and position."""
     scores = linear(x, router, out_dtype=jnp.float32)
     sort = functools.partial(_sort_by_expert, top_k=top_k, normalize=normalize)
-    if (mesh := explicit_mesh(scores)) is None:
-        return sort(x, scores)
     whole, slots = PartitionSpec(), PartitionSpec(*typed_spec(scores)[:-1])
-    shardings = tuple(NamedSharding(mesh, spec) for spec in (whole, whole, slots, slots))
-    return jax.sharding.auto_axes(sort, out_sharding=shardings)(x, scores)
+    return automatically(sort, (whole, whole, slots, slots), x, scores)
 
 
 def _sort_by_expert(

@@ -5,12 +5,12 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from viva_jax.ops.operands import index_operand, operand
 from viva_jax.ops.options import read_options
-from viva_jax.weights.sharding import explicit_mesh, names_of, typed_spec
+from viva_jax.weights.sharding import automatically, names_of, typed_spec
 
 _MOST_ELEMENTS = 2**31 - 1
 
@@ -69,15 +69,13 @@ def _checked(
                 f"reduce at most {_MOST_ELEMENTS:,} elements at a time"
             )
     reduce = functools.partial(_reduce, dtype=rows.dtype if dtype is None else dtype)
-    mesh = explicit_mesh((rows, weights, positions))
-    if mesh is None or positions is None:
+    if positions is None:
         return reduce(rows, weights, positions)
     # JAX will not guess how a gather from a sharded array is to be split.
     tokens, width = typed_spec(weights)[:-1], typed_spec(rows)[-1]
     taken = {name for entry in tokens for name in names_of(entry)}
     spec = PartitionSpec(*tokens, None if taken & set(names_of(width)) else width)
-    automatic = jax.sharding.auto_axes(reduce, out_sharding=NamedSharding(mesh, spec))
-    return automatic(rows, weights, positions)
+    return automatically(reduce, spec, rows, weights, positions)
 
 
 def _reduce(

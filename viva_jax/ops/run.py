@@ -8,7 +8,7 @@ from jax import lax
 from viva_jax.kernels import dispatch
 from viva_jax.ops import reference
 from viva_jax.ops.choice import choose, require_backend
-from viva_jax.ops.meshes import may_be_partitioned, on_automatic_mesh
+from viva_jax.ops.meshes import has_mesh, may_be_partitioned, on_automatic_mesh
 from viva_jax.ops.operands import Weight
 from viva_jax.ops.options import Options, finish
 from viva_jax.ops.varying import vary_like
@@ -30,8 +30,8 @@ def run(
     if may_be_partitioned() and (
         group_sizes is not None
         or options.backend == "pallas"
-        or any(isinstance(w, CompressedWeight) for w in weights)
-        or _takes_kernel(x, weights, bias, None, options)
+        or (any(isinstance(w, CompressedWeight) for w in weights) and has_mesh(arguments))
+        or any(_takes_kernel(x, ws, bias, None, options) for ws in (weights, *zip(weights)))
     ):
         # Left to itself, XLA would gather the weights of a kernel or a loop, which it cannot split.
         return on_automatic_mesh(_run_here, *arguments, options)

@@ -9,14 +9,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from viva_jax.ops import tiles
 from viva_jax.ops.batching import loop_over_batch
 from viva_jax.ops.decoded import decoded_dot, dot
-from viva_jax.ops.meshes import may_be_partitioned, on_automatic_mesh
+from viva_jax.ops.meshes import (
+    has_mesh,
+    may_be_partitioned,
+    on_automatic_mesh,
+    partitioning_witness,
+)
 from viva_jax.ops.operands import Weight, matrix_shape
 from viva_jax.ops.options import Options
 from viva_jax.weights.weight import CompressedWeight
@@ -30,29 +34,30 @@ def tangent(dx: jax.Array, w: Weight, group_sizes: jax.Array | None) -> jax.Arra
         return jnp.zeros((0, matrix_shape(w)[-1]), dx.dtype)
     if isinstance(w, CompressedWeight):
         leaves, tree = jax.tree.flatten((w, group_sizes))
-        rows, columns = matrix_shape(w)[-2:]
-        return _tangent_p.bind(dx, *leaves, tree=tree, sizes=(rows, columns), transposed=False)
+        witness = partitioning_witness() if may_be_partitioned() and has_mesh((dx, w)) else None
+        sizes = matrix_shape(w)[-2:]
+        return _tangent_p.bind(
+            dx, *leaves, tree=tree, sizes=sizes, transposed=False, witness=witness
+        )
     if group_sizes is None:
         return dot(dx, w)
     return tiles.all_tiles_at_once(dot, dx, w, group_sizes)
 
 
 def _compute(
-    x: jax.Array, *leaves: jax.Array, tree: Any, sizes: Any, transposed: bool
+    x: jax.Array, *leaves: jax.Array, tree: Any, sizes: Any, transposed: bool, witness: Any
 ) -> jax.Array:
     w, group_sizes = tree.unflatten(leaves)
 
     def run(x: jax.Array, weights: Any, _: None, group_sizes: Any, options: Any) -> jax.Array:
-        # Without the barrier XLA would share one decoding between the forward and backward
-        # passes, or decode early, and so keep the dense weight alive after all.
-        x, (w,) = lax.optimization_barrier((x, weights))
+        (w,) = weights
         multiply = functools.partial(decoded_dot, dtype=options.out_dtype, transposed=transposed)
         if group_sizes is None:
             return multiply(x, w)
         return tiles.one_tile_at_a_time(multiply, x, w, group_sizes)
 
     arguments = x, (w,), None, group_sizes, Options(out_dtype=x.dtype)
-    if may_be_partitioned():
+    if witness is not None:
         return on_automatic_mesh(run, *arguments, transposed=transposed)
     return run(*arguments)
 
@@ -66,9 +71,11 @@ def _jvp(primals: Any, tangents: Any, **parameters: Any) -> tuple[jax.Array, jax
     return y, _tangent_p.bind(dx, *primals[1:], **parameters)
 
 
-def _transpose(dy: Any, _: Any, *leaves: Any, tree: Any, sizes: Any, transposed: bool) -> list[Any]:
+def _transpose(
+    dy: Any, _: Any, *leaves: Any, sizes: Any, transposed: bool, **others: Any
+) -> list[Any]:
     dy = ad.instantiate_zeros(dy)
-    dx = _tangent_p.bind(dy, *leaves, tree=tree, sizes=sizes[::-1], transposed=not transposed)
+    dx = _tangent_p.bind(dy, *leaves, sizes=sizes[::-1], transposed=not transposed, **others)
     return [dx, *[None] * len(leaves)]
 
 
@@ -85,7 +92,7 @@ def _batch(arguments: Any, axes: Any, **parameters: Any) -> tuple[jax.Array, int
     return y.reshape(*x.shape[:-1], y.shape[-1]), 0
 
 
-_tangent_p.def_impl(jax.jit(_compute, static_argnames=("tree", "sizes", "transposed")))
+_tangent_p.def_impl(jax.jit(_compute, static_argnames=("tree", "sizes", "transposed", "witness")))
 _tangent_p.def_abstract_eval(_type)
 mlir.register_lowering(_tangent_p, mlir.lower_fun(_compute, multiple_results=False))
 ad.primitive_jvps[_tangent_p] = _jvp

@@ -30,7 +30,7 @@ class Runs(NamedTuple):
 
     def experts(self, rows: int) -> jax.Array:
         """The expert of each row; one past the last for rows that have none."""
-        return jnp.searchsorted(self.ends, jnp.arange(rows), side="right", method="scan_unrolled")
+        return jnp.zeros(rows, jnp.int32).at[self.ends].add(1, mode="drop").cumsum()
 
 
 def for_each_row(values: jax.Array, group_sizes: jax.Array | None, rows: int) -> jax.Array:

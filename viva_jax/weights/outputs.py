@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from viva_jax.weights.axes import Axes
 from viva_jax.weights.layout import TILE
 from viva_jax.weights.parts import pack, unpack
 from viva_jax.weights.quantize import decompress
+from viva_jax.weights.sharding import automatically, keeping_sharding, typed_spec
 from viva_jax.weights.weight import CompressedWeight
 
 _BY_OUTPUT = ("codes", "mask", "scales", "zeros", "channel_scales")
@@ -47,20 +49,13 @@ def join_outputs(weights: Sequence[Any]) -> Any:
             + ", ".join(repr(w if isinstance(w, CompressedWeight) else w.shape) for w in weights)
         )
     if isinstance(weights[0], CompressedWeight):
-        return _join(tuple(weights))
+        return keeping_sharding(_join, Axes(weights[0]._axes.in_shape), *weights)
     return jnp.concatenate(weights, axis=-1)
 
 
-@jax.jit
 def select_outputs(w: CompressedWeight, indices: ArrayLike) -> CompressedWeight:
     """The compressed `[*stack, in, len(indices)]` made of the given output channels."""
-    parts = unpack(w)
-    chosen: Any = {
-        name: jnp.take(value, jnp.asarray(indices), axis=-1, mode="clip")
-        for name in _BY_OUTPUT
-        if (value := getattr(parts, name)) is not None
-    }
-    return pack(dataclasses.replace(parts, **chosen, axes=Axes(w._axes.in_shape)))
+    return keeping_sharding(_select, Axes(w._axes.in_shape), w, jnp.asarray(indices))
 
 
 def lookup_outputs(
@@ -73,7 +68,9 @@ def lookup_outputs(
     """
     if len(w._matrix_shape) != 2:
         raise ValueError(f"only one matrix can be looked up in, not the stack {w.shape}")
-    return _lookup(w, jnp.asarray(indices)).astype(w.dtype if dtype is None else dtype)
+    indices = jnp.asarray(indices)
+    values = automatically(_lookup, PartitionSpec(*typed_spec(indices)), w, indices)
+    return values.astype(w.dtype if dtype is None else dtype)
 
 
 def slice_tiles(w: CompressedWeight, first: ArrayLike, columns: int) -> CompressedWeight:
@@ -90,7 +87,7 @@ def _kind(w: Any) -> tuple[Any, ...]:
 
 
 @jax.jit
-def _join(weights: tuple[CompressedWeight, ...]) -> CompressedWeight:
+def _join(*weights: CompressedWeight) -> CompressedWeight:
     parts = [unpack(w) for w in weights]
     joined: Any = {
         name: jnp.concatenate([getattr(p, name) for p in parts], axis=-1)
@@ -98,6 +95,17 @@ def _join(weights: tuple[CompressedWeight, ...]) -> CompressedWeight:
         if getattr(parts[0], name) is not None
     }
     return pack(dataclasses.replace(parts[0], **joined, axes=Axes(parts[0].axes.in_shape)))
+
+
+@jax.jit
+def _select(w: CompressedWeight, indices: jax.Array) -> CompressedWeight:
+    parts = unpack(w)
+    chosen: Any = {
+        name: jnp.take(value, indices, axis=-1, mode="clip")
+        for name in _BY_OUTPUT
+        if (value := getattr(parts, name)) is not None
+    }
+    return pack(dataclasses.replace(parts, **chosen, axes=Axes(w._axes.in_shape)))
 
 
 @jax.jit

@@ -27,7 +27,7 @@ def prune(
     Args:
         w: float32, bfloat16 or float16 `[..., in, out]`, or the result of `quantize`.
         scores: Of the shape of `w`, such as `abs(w * gradient)`. The highest are kept, and the
-            earlier input wins a tie. The default is `abs(w)`.
+            later input wins a tie. The default is `abs(w)`.
         in_axis: The axis or axes that products sum over; by default the second last.
         out_axis: The axis or axes of the outputs; by default the last.
 
@@ -51,14 +51,15 @@ def prune(
 def two_of_four(scores: jax.Array) -> jax.Array:
     """Marks the two highest of each run of four along `in`, for scores `[..., in, out]`."""
     *stack, rows, columns = scores.shape
-    scores = jnp.where(jnp.isnan(scores), jnp.inf, scores)
+    scores = jnp.where(jnp.isnan(scores), jnp.inf, scores.astype(jnp.float32))
     widths = [(0, 0)] * len(stack) + [(0, -rows % 4), (0, 0)]
-    runs = jnp.pad(scores, widths, constant_values=-jnp.inf).reshape(*stack, -1, 4, columns)
+    # Padding is NaN, which compares false, so it beats no score.
+    runs = jnp.pad(scores, widths, constant_values=jnp.nan).reshape(*stack, -1, 4, columns)
     places = jnp.arange(4)[:, None]
     beaten_by = jnp.zeros(runs.shape, jnp.int8)
     for place in range(4):
         rival = runs[..., place : place + 1, :]
-        beaten_by += (rival > runs) | ((rival == runs) & (place < places))
+        beaten_by += (rival > runs) | ((rival == runs) & (place > places))
     return (beaten_by < 2).reshape(*stack, -1, columns)[..., :rows, :]
 
 

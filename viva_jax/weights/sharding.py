@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from viva_jax.weights.axes import Axes
 from viva_jax.weights.layout import TILE
@@ -27,10 +27,11 @@ def shard(w: Any, sharding: jax.sharding.Sharding | PartitionSpec) -> Any:
     if isinstance(sharding, PartitionSpec) and jax.sharding.get_abstract_mesh().empty:
         raise ValueError(f"{sharding} needs a mesh; pass a NamedSharding, or use jax.set_mesh")
     shardings = leaf_shardings(w, sharding)
-    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(w)):
+    if not _traced(w):
         return jax.device_put(w, shardings)
+    spec = sharding if isinstance(sharding, PartitionSpec) else getattr(sharding, "spec", ())
     mesh = getattr(sharding, "mesh", None) or jax.sharding.get_abstract_mesh()
-    if AxisType.Explicit in mesh.axis_types:
+    if mesh.explicit_axes and not set(mesh.auto_axes) & {n for e in spec for n in names_of(e)}:
         return jax.sharding.reshard(w, shardings)
     return jax.lax.with_sharding_constraint(w, shardings)
 
@@ -115,10 +116,10 @@ def typed_spec(w: Any) -> tuple[Any, ...]:
 def explicit_mesh(tree: Any) -> Any:
     """The mesh with explicit axes that the arrays' types mention, or None."""
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree))
-    return next((mesh for mesh in meshes if AxisType.Explicit in mesh.axis_types), None)
+    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
 
 
-def entries_of(spec: PartitionSpec, rank: int) -> tuple[Any, ...]:
+def entries_of(spec: Any, rank: int) -> tuple[Any, ...]:
     """One entry for each axis, with None where it is not split."""
     entries = [None if entry is PartitionSpec.UNCONSTRAINED else entry for entry in spec]
     return (*entries, *[None] * (rank - len(entries)))
@@ -129,30 +130,43 @@ def names_of(entry: Any) -> tuple[str, ...]:
     return () if entry is None else tuple(entry) if isinstance(entry, tuple) else (entry,)
 
 
+def automatically(function: Callable[..., Any], specs: Any, *arguments: Any) -> Any:
+    """Calls a function whose steps an explicit mesh would refuse. `specs` split its results."""
+    if (mesh := explicit_mesh(arguments)) is None:
+        return function(*arguments)
+    shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
+    automatic = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
+    return automatic(*arguments)
+
+
 def keeping_sharding(function: Callable[..., Any], axes: Axes, w: Any, *others: Any) -> Any:
     """Calls a function from one form of a weight to another, and splits the result as `w` is.
 
     The steps between reshape in ways that explicit meshes refuse, so XLA partitions them.
     """
     array = w._codes if isinstance(w, CompressedWeight) else w
-    mesh = explicit_mesh(array)
-    placed = None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
-    if isinstance(placed, NamedSharding) and placed.mesh.size > 1:
-        sharding = placed
-    elif mesh is not None:
-        sharding = jax.typeof(array).sharding
+
+    def as_dense(sharding: NamedSharding) -> NamedSharding:
+        if not isinstance(w, CompressedWeight):
+            return sharding
+        return sharding.update(spec=dense_spec(axes, entries_of(sharding.spec, array.ndim)[:-1]))
+
+    if any(any(jax.typeof(leaf).sharding.spec) for leaf in jax.tree.leaves((w, others))):
+        shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), (w, *others))
+        mesh = explicit_mesh((w, others))
+        typed = as_dense(NamedSharding(mesh, jax.typeof(array).sharding.spec))
+        shardings = leaf_shardings(jax.eval_shape(function, *shapes), typed)
+        result = automatically(function, jax.tree.map(lambda s: s.spec, shardings), w, *others)
     else:
-        return function(w, *others)
-    if isinstance(w, CompressedWeight):
-        sharding = sharding.update(
-            spec=dense_spec(axes, entries_of(sharding.spec, array.ndim)[:-1])
-        )
-    if mesh is None:
-        return shard(function(w, *others), sharding)
-    shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), (w, *others))
-    with jax.sharding.use_abstract_mesh(mesh):
-        shardings = leaf_shardings(jax.eval_shape(function, *shapes), sharding)
-    return jax.sharding.auto_axes(function, out_sharding=shardings)(w, *others)
+        result = function(w, *others)
+    placed = None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
+    if isinstance(placed, NamedSharding) and placed.mesh.size > 1 and not _traced(result):
+        return shard(result, as_dense(placed))
+    return result
+
+
+def _traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def _require_whole_blocks(w: CompressedWeight, entries: tuple[Any, ...], mesh: Any) -> None:

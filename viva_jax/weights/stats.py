@@ -1,17 +1,19 @@
 """What compression saved, and what it cost."""
 
 import dataclasses
-import html
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
+from viva_jax.tables import html_table, text_table
 from viva_jax.weights.checks import as_float_array
 from viva_jax.weights.parts import matrix_values, unpack
 from viva_jax.weights.rules import path_name
+from viva_jax.weights.sharding import automatically
 from viva_jax.weights.weight import CompressedWeight
 
 
@@ -44,17 +46,16 @@ class CompressionStats:
     mean_pruned_magnitude: float
 
     def _rows(self) -> list[tuple[str, str]]:
-        return [
+        return [("figure", "value")] + [
             (name, f"{value:,}" if isinstance(value, int) else f"{value:.4g}")
             for name, value in dataclasses.asdict(self).items()
         ]
 
     def __repr__(self) -> str:
-        return "\n".join(f"{name:<22}{text:>15}" for name, text in self._rows())
+        return text_table(self._rows(), "<>")
 
     def _repr_html_(self) -> str:
-        rows = (f"<tr><th>{a}</th><td>{html.escape(b)}</td></tr>" for a, b in self._rows())
-        return f"<table>{''.join(rows)}</table>"
+        return html_table(self._rows())
 
 
 def compression_stats(original: Any, w: Any) -> CompressionStats:
@@ -71,7 +72,7 @@ def compression_stats(original: Any, w: Any) -> CompressionStats:
     originals, expected = jax.tree.flatten(
         original, is_leaf=lambda leaf: isinstance(leaf, CompressedWeight)
     )
-    if structure != expected:
+    if len({structure, expected}) > 1:
         raise ValueError(f"original has the structure {expected}, but w has {structure}")
     sums, largest = np.zeros(5), 0.0
     count = pruned = before = after = 0
@@ -84,7 +85,9 @@ def compression_stats(original: Any, w: Any) -> CompressionStats:
         dense = as_float_array(dense, name)
         if dense.shape != leaf.shape:
             raise ValueError(f"{name} has shape {dense.shape}, but w has shape {leaf.shape}")
-        totals, scale, error, dropped = jax.device_get(_compare(dense, leaf))
+        totals, scale, error, dropped = jax.device_get(
+            automatically(_compare, PartitionSpec(), dense, leaf)
+        )
         sums += totals * float(scale) ** np.array([2, 2, 1, 1, 1])
         largest = float(np.maximum(largest, error))
         count, pruned = count + dense.size, pruned + int(np.sum(dropped, dtype=np.int64))
