@@ -11,6 +11,7 @@ ROOT = Path(__file__).parents[2]
 
 def start(devices, *arguments):
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # compiling is all of their time
     environment.pop("PYTEST_ADDOPTS", None)
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.Popen([sys.executable, *arguments], cwd=ROOT, env=environment, **options)

@@ -39,6 +39,7 @@ def compressed(tree, recipe):
 def test_short_names():
     assert as_recipe("w8a8+2:4") == vj.Recipe("int8", sparsity="2:4", input_format="int8")
     assert as_recipe("2:4+nf4") == vj.Recipe("nf4", sparsity="2:4")
+    assert as_recipe("mxfp4") == vj.Recipe("mxfp4", search=True)
     assert as_recipe("2:4") == vj.Recipe(sparsity="2:4")
     assert vj.compress(array(64, 16), "bfloat16").dtype == jnp.bfloat16
 
@@ -65,6 +66,13 @@ def test_an_embedding_is_compressed_along_its_rows_when_a_rule_names_it():
     (table,) = compressed(MODEL, {"embed*": "int8"}).values()
     assert (table.shape, table._matrix_shape) == ((96, 64), (64, 96))
     assert not Rules({"model/*": "int4"}).names("model/embed_tokens/embedding")
+
+
+def test_a_bias_tells_what_a_kernel_of_three_axes_is():
+    biases = {"heads": (4, 8), "stack": (64, 8), "window": (8,)}
+    tree = {name: {"kernel": array(64, 4, 8), "bias": array(*b)} for name, b in biases.items()}
+    shapes = {name: w._matrix_shape for name, w in compressed(tree, "int8").items()}
+    assert shapes == {"heads/kernel": (64, 32), "stack/kernel": (64, 4, 8)}
 
 
 def test_attention_kernels_are_not_taken_for_stacks():

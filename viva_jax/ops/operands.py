@@ -38,7 +38,8 @@ def bias_operand(value: Any, name: str = "bias") -> jax.Array | None:
 
 def index_operand(value: Any, name: str) -> Any:
     """Returns integers as int32. Those too large for it saturate, so they stay out of range."""
-    array = value if isinstance(value, jax.Array) else np.asarray(value)
+    on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+    array: Any = jnp.asarray(value) if on_device else np.asarray(value)
     if array.dtype == jnp.int32:
         return array
     if array.size and not jnp.issubdtype(array.dtype, jnp.integer):

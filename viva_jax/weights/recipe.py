@@ -70,7 +70,11 @@ class Recipe:
 
 
 def as_recipe(recipe: Recipe | str) -> Recipe:
-    """Reads a short name, such as "int4", "2:4", "int8+2:4", "w8a8" or "bfloat16"."""
+    """Reads a short name, such as "int4", "2:4", "int8+2:4", "w8a8" or "bfloat16".
+
+    The name "mxfp4" turns `search` on. OCP's rule for its scales saturates up to a quarter of a
+    group's largest value, which costs models far more than it does with any other format.
+    """
     if isinstance(recipe, Recipe):
         return recipe
     if not isinstance(recipe, str):
@@ -86,7 +90,7 @@ def as_recipe(recipe: Recipe | str) -> Recipe:
             f"unknown recipe {recipe!r}; choose 2:4, or one of "
             f"{', '.join((*FORMATS, 'w8a8', *FLOAT_DTYPES))}, alone or followed by +2:4"
         )
-    return Recipe(words[0] if words else None, sparsity=sparsity)
+    return Recipe(words[0] if words else None, sparsity=sparsity, search=words == ["mxfp4"])
 
 
 def encoding_of(recipe: Recipe, dtype: DTypeLike) -> Encoding:

@@ -54,6 +54,11 @@ def _role(name: str, leaf: Any, layers: dict[str, dict[str, Any]], named: bool) 
     beside_kernel = own not in _KERNELS and any(key in layers[layer] for key in _KERNELS)
     if own == "kernel" and (role := _attention_role(layer, layers)):
         return role
+    bias = getattr(layers[layer].get("bias"), "shape", None) if own == "kernel" else None
+    if len(leaf.shape) == 3 and bias not in (None, leaf.shape[::2]):  # so it is not a stack
+        if bias == leaf.shape[1:]:
+            return Role(0, (1, 2))
+        return Role((0, 1), 2) if named else None  # a convolution, for all that one can tell
     doubtful = beside_kernel or _NOT_KERNEL.search(own) or _NOT_LINEAR.search(last_two)
     return Role() if named or not (doubtful or len(leaf.shape) > 3) else None
 

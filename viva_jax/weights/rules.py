@@ -78,7 +78,11 @@ class Rules:
                 word = pattern.strip("*")
                 near = [path for path in paths if word in path][:3]
                 near = near or difflib.get_close_matches(word, paths, n=3, cutoff=0)
-                hint = f"the paths look like {', '.join(near)}" if near else "there are none"
+                hint = (
+                    f"the paths look like {', '.join(near)}"
+                    if near
+                    else "there is no kernel at all"
+                )
                 raise ValueError(f"the rule {pattern!r} matches no weight; {hint}")
 
     def __repr__(self) -> str:

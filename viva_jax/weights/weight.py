@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -161,6 +162,13 @@ class CompressedWeight:
     @property
     def _out_shape(self) -> tuple[int, ...]:
         return resolve(self._axes.out_shape, self._matrix_shape[-1])
+
+    __array_ufunc__ = None  # so that NumPy's `@` comes here too
+
+    def __matmul__(self, other: object) -> NoReturn:
+        raise TypeError("a compressed weight has no `@`; use viva_jax.linear or viva_jax.gemm")
+
+    __rmatmul__ = __matmul__
 
     def __repr__(self) -> str:
         facts = ["+".join(filter(None, (self.format, self.sparsity)))]
