@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import viva_jax as vj
 from tests.models.tiny import reference_logits, write_model
@@ -111,6 +112,16 @@ def test_texts_give_texts_and_one_prompt_gives_one_result(model, tokenizer):
     assert generate(model, "hi", tokenizer=tokenizer, max_new_tokens=5) == texts[0]
     assert generate(model, np.array([104, 105]), max_new_tokens=5) == ids[0]
     assert generate(model, PROMPTS, max_new_tokens=0) == [[], []]
+
+
+def test_adapters_take_part_in_generation(model):
+    tuned = vj.training.add_lora(model, rank=2, targets="*q_proj", rngs=nnx.Rngs(0))
+    nnx.update(tuned, jax.tree.map(lambda factor: factor + 0.2, nnx.state(tuned, nnx.LoRAParam)))
+    new = generate(tuned, PROMPTS, max_new_tokens=6)
+    assert new != generate(model, PROMPTS, max_new_tokens=6)
+    assert_greedy(vj.training.merge_lora(tuned), PROMPTS[0], new[0])
+    with pytest.raises(ValueError, match="q_proj is set up for training"):
+        tuned.tensors()
 
 
 def test_a_stream_holds_back_half_a_character(tokenizer):

@@ -17,6 +17,7 @@ ROPE_FIELDS = {
 EMBEDDING = "model.embed_tokens"
 FINAL_NORM = "model.norm"
 HEAD = "lm_head"
+TABLE, HEAD_WEIGHT = f"{EMBEDDING}.weight", f"{HEAD}.weight"
 BLOCK_NORMS = ("input_layernorm", "post_attention_layernorm")
 # A block's linear layers in the order in which they run. Those in one stage share their input.
 STAGES = {
@@ -134,15 +135,13 @@ class Config:
         Linear layers are `[in, out]`, and the embedding is `[vocabulary, hidden]`.
         A tied head has no tensor.
         """
-        shapes: dict[str, tuple[int, ...]] = {
-            f"{EMBEDDING}.weight": (self.vocab_size, self.hidden_size)
-        }
+        shapes: dict[str, tuple[int, ...]] = {TABLE: (self.vocab_size, self.hidden_size)}
         block = self.block_shapes()
         for index in range(self.num_hidden_layers):
             shapes |= {block_prefix(index) + name: shape for name, shape in block.items()}
         shapes[f"{FINAL_NORM}.weight"] = (self.hidden_size,)
         if not self.tie_word_embeddings:
-            shapes[f"{HEAD}.weight"] = (self.hidden_size, self.vocab_size)
+            shapes[HEAD_WEIGHT] = (self.hidden_size, self.vocab_size)
         return shapes
 
     def _has_bias(self, layer: str) -> bool:

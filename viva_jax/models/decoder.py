@@ -12,7 +12,16 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from viva_jax.models.checks import float_dtype, require_tensors, token_array
-from viva_jax.models.config import BLOCK_NORMS, EMBEDDING, FINAL_NORM, HEAD, Config, block_prefix
+from viva_jax.models.config import (
+    BLOCK_NORMS,
+    EMBEDDING,
+    FINAL_NORM,
+    HEAD,
+    HEAD_WEIGHT,
+    TABLE,
+    Config,
+    block_prefix,
+)
 from viva_jax.models.layers import Block, RMSNorm, embed_of, evaluate, linear_of
 from viva_jax.models.rules import tensor_recipes
 from viva_jax.nn import products
@@ -42,11 +51,11 @@ class Decoder(nnx.Module):
     def __init__(
         self, config: Config, tensors: Mapping[str, Any], *, dtype: DTypeLike | None = None
     ):
-        config = dataclasses.replace(config, tie_word_embeddings=f"{HEAD}.weight" not in tensors)
+        config = dataclasses.replace(config, tie_word_embeddings=HEAD_WEIGHT not in tensors)
         # A mapping that reads its tensors on demand tells their shapes without reading them.
         shapes = getattr(tensors, "shapes", None) or {n: t.shape for n, t in tensors.items()}
         require_tensors(config, shapes, "the model")
-        table = tensors[f"{EMBEDDING}.weight"]
+        table = tensors[TABLE]
         default = jnp.float32 if on_cpu() else table.dtype
         self.config = config
         self.dtype = float_dtype(default if dtype is None else dtype)
@@ -55,7 +64,7 @@ class Decoder(nnx.Module):
         asked = None if dtype is None else self.dtype
         options = {"dtype": self.dtype, "compute_dtype": asked if asked == jnp.float32 else None}
         # The head comes first: compressing a large tensor takes room, and now there is most.
-        head = tensors.get(f"{HEAD}.weight")
+        head = tensors.get(HEAD_WEIGHT)
         self.model = Body(config, table, tensors, **options)
         self.lm_head = nnx.data(None if head is None else _head_of(head, **options))
 
@@ -98,7 +107,7 @@ class Decoder(nnx.Module):
 
     def named_weights(self) -> Iterator[tuple[str, Any]]:
         """Yields each tensor that the constructor takes, with q, k and v apart."""
-        yield f"{EMBEDDING}.weight", _weight(self.model.embed_tokens.embedding, EMBEDDING)
+        yield TABLE, _weight(self.model.embed_tokens.embedding, EMBEDDING)
         for index, block in enumerate(self.blocks):
             prefix, attention = block_prefix(index), block.self_attn
             for name in BLOCK_NORMS:
@@ -130,7 +139,7 @@ class Decoder(nnx.Module):
     def resolve_rules(self, recipe: RecipeSpec) -> dict[str, Recipe | None]:
         """Returns the same rules by exact path, and unties the head if they call for it."""
         recipes = tensor_recipes(self.config, recipe)
-        if self.lm_head is None and f"{HEAD}.weight" in recipes:
+        if self.lm_head is None and HEAD_WEIGHT in recipes:
             table = _weight(self.model.embed_tokens.embedding, EMBEDDING)
             self.lm_head = _head_of(head_from(table), dtype=self.dtype)
             self.config = dataclasses.replace(self.config, tie_word_embeddings=False)

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from viva_jax.checkpoints.placement import Placement, place
 from viva_jax.checkpoints.reader import Checkpoint
 from viva_jax.models.checks import float_dtype, require_tensors
-from viva_jax.models.config import EMBEDDING, HEAD, Config
+from viva_jax.models.config import HEAD_WEIGHT, TABLE, Config
 from viva_jax.models.decoder import Decoder, head_from
 from viva_jax.models.progress import Progress, quiet
 from viva_jax.models.rules import tensor_recipes
@@ -21,7 +21,6 @@ from viva_jax.weights.compress import apply_recipe
 from viva_jax.weights.rules import RecipeSpec, Rules
 from viva_jax.weights.weight import FLOAT_DTYPES
 
-TABLE, HEAD_WEIGHT = f"{EMBEDDING}.weight", f"{HEAD}.weight"
 ROWS_AT_ONCE = 4096
 
 
@@ -141,8 +140,7 @@ class _Tensors(Mapping[str, Any]):
         stored = [entry.tensors[0] for entry in entries if entry and not entry.compressed]
         if len(stored) < 2 or stored[0].spec.shape != stored[1].spec.shape:
             return False
-        rows = stored[0].spec.shape[0] if stored[0].spec.shape else 0
-        return all(
-            np.array_equal(*(t.rows(i, min(i + ROWS_AT_ONCE, rows)).read() for t in stored))
-            for i in range(0, rows, ROWS_AT_ONCE)
-        )
+        table, head = stored
+        rows = table.spec.shape[0] if table.spec.shape else 0
+        spans = ((i, min(i + ROWS_AT_ONCE, rows)) for i in range(0, rows, ROWS_AT_ONCE))
+        return all(np.array_equal(table.rows(*s).read(), head.rows(*s).read()) for s in spans)
