@@ -24,7 +24,7 @@ def hub(tmp_path, monkeypatch):
     folder, served = tmp_path / "0123abcd", []
     folder.mkdir()
 
-    def download(repo_id, filename, *, revision):
+    def download(repo_id, filename, *, revision, local_files_only):
         failures = {
             "org/gated": bare(errors.GatedRepoError),
             "org/absent": bare(errors.RepositoryNotFoundError),
@@ -80,7 +80,7 @@ def test_weights_under_another_name_are_found_and_pickles_are_not_fetched(hub):
     [
         ("org/gated", None, "'org/gated' is gated.*hf auth login"),
         ("org/absent", None, "'org/absent' is not a folder.*check the name"),
-        ("org/offline", None, "'org/offline'.*nothing is cached.*no connection"),
+        ("org/offline", None, "'org/offline'.*not cached: no connection"),
         ("org/flaky", None, "'org/flaky': connection reset"),
         ("org/model", "v9", "no 'org/model' at revision 'v9'"),
         ("./no/such/folder", None, "no file or folder './no/such/folder'"),

@@ -79,6 +79,13 @@ def test_our_folders_may_be_replaced_but_no_other_model(tmp_path, source, model)
     assert_same_bits(vj.load(tmp_path), model.tensors())
 
 
+def test_a_model_whose_source_is_gone_is_still_saved(tmp_path, model, monkeypatch):
+    monkeypatch.setattr(model, "source", (tmp_path / "gone", None))
+    with pytest.warns(UserWarning, match="tokenizer.*gone"):
+        vj.models.save(tmp_path, model)
+    assert sorted(contents(tmp_path)) == ["config.json", "viva-jax.safetensors"]
+
+
 def test_a_full_disk_leaves_the_earlier_folder_whole(tmp_path, model, monkeypatch):
     def full(array):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

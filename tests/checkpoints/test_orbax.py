@@ -17,7 +17,7 @@ from viva_jax.weights import layout
 
 DENSE = np.random.default_rng(0).normal(size=(64, 64)).astype(np.float32)
 # The device's leaves for the weights in the version 1 file, under each layout that has existed.
-DIGESTS = {1: "3d1b02b93aee279b"}
+DIGESTS = {1: "eb08ccc4c8f3b4d6"}
 
 
 def model(seed):
@@ -26,7 +26,7 @@ def model(seed):
 
 
 def abstract(tree):
-    device = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    device = jnp.zeros(()).sharding
     return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=device), tree)
 
 

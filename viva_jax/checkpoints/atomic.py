@@ -12,14 +12,11 @@ Writer = Callable[[BinaryIO], object]
 
 
 def write_files(writers: Mapping[Path, Writer]) -> None:
-    """Writes every file beside its place, and only then renames them all, in order.
-
-    A link is followed, unless it is one of the hub cache's, whose target others share.
-    """
+    """Writes every file beside its place, and only then renames them all, in order."""
     staged: dict[Path, Path] = {}
     try:
-        for path, write in writers.items():
-            target = _target(path)
+        for target, write in writers.items():
+            _require_replaceable(target)
             staged[target] = target.with_name(f".{target.name[:40]}.{secrets.token_hex(4)}.partial")
             try:
                 target.parent.mkdir(parents=True, exist_ok=True)
@@ -27,7 +24,7 @@ def write_files(writers: Mapping[Path, Writer]) -> None:
             except OSError as error:
                 if error.errno is None:
                     raise
-                message = f"cannot write {path}, so nothing was replaced: {error.strerror}"
+                message = f"cannot write {target}, so nothing was replaced: {error.strerror}"
                 raise OSError(error.errno, message) from error
         for target, temporary in staged.items():
             os.replace(temporary, target)
@@ -39,13 +36,11 @@ def write_files(writers: Mapping[Path, Writer]) -> None:
         _sync_folder(folder)
 
 
-def _target(path: Path) -> Path:
-    target = Path(os.path.realpath(path))
-    if target.is_dir():
+def _require_replaceable(path: Path) -> None:
+    if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; name a file, such as weights.safetensors")
-    if target.exists() and not target.is_file():
+    if path.exists() and not path.is_file():
         raise OSError(f"{path} is not a regular file")
-    return path if target.parent.name == "blobs" and path.is_symlink() else target
 
 
 def _write(temporary: Path, write: Writer, target: Path) -> None:

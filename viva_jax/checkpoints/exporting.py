@@ -48,6 +48,10 @@ class Scheme:
         if format in ("nvfp4", "mxfp4"):
             size = FORMATS[format].group_size
             assert size is not None
+            if encoding.scale_dtype != FORMATS[format].scale_dtype:
+                raise _refusal(
+                    name, f"{format} with {encoding.scale_dtype} scales", "requantize it"
+                )
             if common % size:
                 what = f"{format} with {rows} inputs in groups of {encoding.group_size or rows}"
                 raise _refusal(name, what, f"both must be multiples of {size}")

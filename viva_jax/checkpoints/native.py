@@ -34,7 +34,7 @@ _BYTE_DTYPES = (
     *("int2", "uint2", "int4", "uint4", "float4_e2m1fn", "float8_e3m4", "float8_e4m3"),
     *("float8_e4m3fnuz", "float8_e4m3b11fnuz", "float8_e5m2fnuz", "complex128"),
 )
-_PRNGS = ("threefry2x32", "rbg", "unsafe_rbg")
+_PRNGS = ("threefry2x32", "threefry4x32", "philox2x32", "philox4x32", "rbg", "unsafe_rbg")
 
 
 class TreeWriter:

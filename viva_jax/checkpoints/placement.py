@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from viva_jax.checkpoints.documents import brief
 from viva_jax.checkpoints.trees import TreePath, label, open_node
@@ -58,15 +58,13 @@ def place(fetch: Callable[[], Any], sharding: Any, name: str) -> Any:
     """Reads a weight and waits until it is placed, so that reads never pile up in memory."""
     if isinstance(sharding, CompressedWeight):  # one sharding for each of its leaves
         sharding = _dense_sharding(sharding, sharding._codes)
-    if isinstance(sharding, jax.Device):
-        sharding = SingleDeviceSharding(sharding)
     if isinstance(sharding, NamedSharding) and not isinstance(sharding.mesh, jax.sharding.Mesh):
         sharding = None if jax.sharding.get_abstract_mesh().empty else sharding.spec
     value = fetch()
     if isinstance(value, np.ndarray) and jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype:
         return value  # JAX would narrow a 64-bit array
-    if sharding is None:
-        return jax.block_until_ready(jax.device_put(value))
+    if sharding is None or isinstance(sharding, jax.Device):
+        return jax.block_until_ready(jax.device_put(value, sharding))
     try:
         return jax.block_until_ready(shard(value, sharding))
     except ValueError as error:

@@ -31,7 +31,7 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
         TypeError: For a leaf or a key that cannot be stored, before anything is written.
         OSError: If the file cannot be written.
     """
-    write_files({as_path(path): TreeWriter(tree)})
+    write_files({Path(os.path.realpath(as_path(path))): TreeWriter(tree)})  # through any link
 
 
 def load(path: str | os.PathLike[str], *, like: Any = None, sharding: Any = None) -> Any:

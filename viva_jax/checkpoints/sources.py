@@ -4,6 +4,7 @@ import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 from viva_jax.checkpoints.container import Tensor, read_header
 from viva_jax.checkpoints.documents import Fields, brief, read_json
@@ -25,6 +26,7 @@ class Source:
         name: The folder, file or hub name, as given.
         revision: For the hub, the commit that the files come from.
         folder: Where the files are on this machine.
+        unreachable: Why the hub gave no answer, as the end of a message; empty if it did.
 
     Raises:
         OSError: If there is no such folder, and no such model that the user may download.
@@ -37,7 +39,7 @@ class Source:
         path = Path(source).expanduser()
         self._file = path if path.is_file() else None
         self._on_hub = not (self.name and path.exists())
-        self._unreachable = ""
+        self.unreachable = ""
         if not self._on_hub:
             if revision is not None:
                 raise ValueError(f"revision={revision!r} is for the hub, but {path} is local")
@@ -53,7 +55,7 @@ class Source:
         if config is None:
             raise FileNotFoundError(
                 f"{self._title} is not a folder, and the hub gave no {CONFIG} for it; check the "
-                f"name, and run `hf auth login` if the model is private or gated{self._unreachable}"
+                f"name, and run `hf auth login` if the model is private or gated{self.unreachable}"
             )
         self.folder, self.revision = config.parent, config.parent.name
 
@@ -66,7 +68,7 @@ class Source:
     def require(self, name: str) -> Path:
         """The file of this name, or a `FileNotFoundError`."""
         if (file := self.find(name)) is None:
-            raise FileNotFoundError(f"{self.name} has no {name}{self._unreachable}")
+            raise FileNotFoundError(f"{self.name} has no {name}{self.unreachable}")
         return file
 
     def weights_file(self) -> Path:
@@ -86,7 +88,7 @@ class Source:
         elif any(name.endswith((".bin", ".pt", ".pth", ".gguf")) for name in names):
             hint = "; pickled and GGUF weights are not read, so convert them to safetensors"
         else:
-            hint = self._unreachable
+            hint = self.unreachable
         raise FileNotFoundError(f"{self.name} has neither {WEIGHTS} nor {INDEX}{hint}")
 
     def read_shards(self, index: Path) -> dict[str, Tensor]:
@@ -106,7 +108,7 @@ class Source:
             if file is None:
                 raise FileNotFoundError(
                     f"{index} puts tensor {brief(examples[shard])} in {brief(shard)}, "
-                    f"which is missing{self._unreachable}"
+                    f"which is missing{self.unreachable}"
                 )
             for name, tensor in read_header(file)[0].items():
                 if tensors.setdefault(name, tensor) is not tensor:
@@ -128,7 +130,7 @@ class Source:
                 names = huggingface_hub.list_repo_files(self.name, revision=self.revision)
                 return [name for name in names if "/" not in name]
             except Exception as error:  # offline, in whatever way the HTTP client says so
-                self._unreachable = f" ({_first_line(error)})"
+                self.unreachable = f" ({_first_line(error)})"
         return sorted(path.name for path in self.folder.iterdir() if not path.name.startswith("."))
 
     def _download(self, name: str) -> Path | None:
@@ -140,8 +142,10 @@ class Source:
                 f"{self.name!r} is not a folder, and downloading it needs huggingface-hub: "
                 'run `pip install ".[models]"` in a clone of viva-jax'
             ) from None
+        # Each request to a hub that is out of reach would wait through the client's retries.
+        options: Any = {"revision": self.revision, "local_files_only": bool(self.unreachable)}
         try:
-            return Path(huggingface_hub.hf_hub_download(self.name, name, revision=self.revision))
+            return Path(huggingface_hub.hf_hub_download(self.name, name, **options))
         except errors.GatedRepoError:
             raise PermissionError(
                 f"{self.name!r} is gated: accept its terms on its page on the hub, then run "
@@ -152,7 +156,7 @@ class Source:
         except errors.LocalEntryNotFoundError as error:
             cause = error.__cause__ or error
             if getattr(getattr(cause, "response", None), "status_code", None) != 404:
-                self._unreachable = f" (nothing is cached, and: {_first_line(cause)})"
+                self.unreachable = self.unreachable or f" (not cached: {_first_line(cause)})"
         except (errors.EntryNotFoundError, errors.RepositoryNotFoundError):
             pass
         except Exception as error:  # the HTTP client's own errors are not OSErrors

@@ -129,9 +129,7 @@ def to_stored(weight: CompressedWeight) -> dict[str, np.ndarray]:
 def on_one_device(weight: Any) -> Any:
     """Gathers a sharded weight, since `unpack` reshapes across its shards."""
     sharding = getattr(jax.tree.leaves(weight)[0], "sharding", None)
-    if sharding is None or isinstance(sharding, jax.sharding.SingleDeviceSharding):
-        return weight
-    return jax.device_get(weight)
+    return jax.device_get(weight) if isinstance(sharding, jax.NamedSharding) else weight
 
 
 def stored_entry(name: str, fields: Fields, tensors: Mapping[str, Tensor]) -> Entry:

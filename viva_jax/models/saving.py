@@ -160,7 +160,10 @@ def _companions(model: Decoder) -> dict[str, bytes]:
         return {}
     try:
         source = Source(*model.source)
-        return {name: file.read_bytes() for name in COMPANIONS if (file := source.find(name))}
+        files = {name: file.read_bytes() for name in COMPANIONS if (file := source.find(name))}
+        problem = source.unreachable and f"the hub is out of reach{source.unreachable}"
     except OSError as error:
-        warnings.warn(f"the model is saved without its tokenizer: {error}", stacklevel=3)
-        return {}
+        files, problem = {}, str(error)
+    if problem:
+        warnings.warn(f"the folder may lack the model's tokenizer files: {problem}", stacklevel=3)
+    return files
