@@ -174,7 +174,10 @@ def _read_recipes(args: argparse.Namespace) -> tuple[list[str], list[Rules]]:
     if args.bits is not None and not 0 < args.bits < math.inf:
         raise ValueError(f"--bits must be a positive number, such as 4.5, not {args.bits}")
     method = args.method or (None if args.calibration is None else "gptq")
-    return names, options.read_recipes(names, args, method)
+    recipes = options.read_recipes(names, args, method)
+    if args.bits is not None:  # the budget may give any layer another format
+        names = [f"{name} at {args.bits:g} bits" for name in names]
+    return names, recipes
 
 
 def _which_calibrate(args: argparse.Namespace, names: list[str], rules: list[Rules]) -> list[bool]:
