@@ -39,7 +39,7 @@ class Source:
         path = Path(source).expanduser()
         self._file = path if path.is_file() else None
         self._on_hub = not (self.name and path.exists())
-        self.unreachable = ""
+        self.unreachable, self._offline = "", False
         if not self._on_hub:
             if revision is not None:
                 raise ValueError(f"revision={revision!r} is for the hub, but {path} is local")
@@ -143,7 +143,7 @@ class Source:
                 'run `pip install ".[models]"` in a clone of viva-jax'
             ) from None
         # Each request to a hub that is out of reach would wait through the client's retries.
-        options: Any = {"revision": self.revision, "local_files_only": bool(self.unreachable)}
+        options: Any = {"revision": self.revision, "local_files_only": self._offline}
         try:
             return Path(huggingface_hub.hf_hub_download(self.name, name, **options))
         except errors.GatedRepoError:
@@ -155,8 +155,10 @@ class Source:
             raise FileNotFoundError(f"the hub has no {self._title}; check the revision") from None
         except errors.LocalEntryNotFoundError as error:
             cause = error.__cause__ or error
-            if getattr(getattr(cause, "response", None), "status_code", None) != 404:
-                self.unreachable = self.unreachable or f" (not cached: {_first_line(cause)})"
+            status = getattr(getattr(cause, "response", None), "status_code", None)
+            if status != 404 and not self._offline:
+                self.unreachable = f" (not cached: {_first_line(cause)})"
+                self._offline = status is None
         except (errors.EntryNotFoundError, errors.RepositoryNotFoundError):
             pass
         except Exception as error:  # the HTTP client's own errors are not OSErrors
