@@ -26,8 +26,8 @@ from viva_jax.kernels import timing
 
 STACKS = ((64, 2048, 1536), (8, 4096, 14336))
 RECIPES = {128: ("bfloat16", "int4", "int4+2:4"), 32768: ("bfloat16", "2:4")}
-# Rows, outputs and stages of the two best tunings of JAX's own kernel.
-PALLAS_TUNINGS = {128: ((64, 128, 4), (64, 64, 6)), 32768: ((128, 128, 4), (128, 256, 3))}
+# Rows, outputs and stages of the best tunings found of JAX's own kernel.
+PALLAS_TUNINGS = {128: ((64, 128, 4), (64, 64, 6)), 32768: ((128, 128, 4),)}
 SECONDS = 0.02
 
 
@@ -71,7 +71,7 @@ def measure(stack, rows, pool):
             answer = torch.cat([run @ expert for run, expert in pairs])
             peers.require_close(name, as_torch(rotation.run(program)), answer)
             timers[name] = rotation.timer(program, SECONDS)
-        times = {name: round(time, 1) for name, time in timing.in_turns(timers).items()}
+        times = {name: round(time, 1) for name, time in timing.in_turns(timers, 7).items()}
         yield {"stack": stack, "rows": rows, "routing": routing, "microseconds": times}
         torch.cuda.empty_cache()
 

@@ -172,7 +172,7 @@ class Shape:
 
     def measure(self, tokens, seconds):
         timers = self.our_timers(tokens, seconds) | self.peer_timers(tokens, seconds)
-        for name, microseconds in timing.in_turns(timers).items():
+        for name, microseconds in timing.in_turns(timers, 5).items():
             record = {"case": name, "inputs": self.size[0], "outputs": self.size[1]}
             if name in self.cases:
                 record["bytes"] = timing.tree_bytes(self.packers[self.cases[name].recipe][1])
@@ -184,7 +184,7 @@ def main():
     parser.add_argument("--shape", nargs=2, type=int, action="append", metavar=("IN", "OUT"))
     parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES, metavar="CASE")
-    parser.add_argument("--seconds", type=float, default=0.015, help="of each of three turns")
+    parser.add_argument("--seconds", type=float, default=0.012, help="of each of five turns")
     parser.add_argument("--out", type=Path, help="write the times here, and leave the docs alone")
     args = parser.parse_args()
     cases, start = {name: CASES[name] for name in args.cases}, time.time()

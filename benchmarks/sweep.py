@@ -86,7 +86,10 @@ def measure(job, path):
         operands, expected = prepared(key)
         rotation = timing.Rotation(operands._replace(weights=()), operands.weights, count, copy)
         errors = {t: float(check(rotation.run(run), *expected)) for t, run in programs.items()}
-        timers = {t: rotation.timer(run, 0.002) for t, run in programs.items()}
+        timers = {
+            t: rotation.timer(run, 0.012 if trial.tokens > 1024 else 0.002)
+            for t, run in programs.items()
+        }
         for tuning, microseconds in timing.in_turns(timers).items():
             record = {
                 "trial": job["trial"],

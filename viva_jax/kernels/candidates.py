@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from viva_jax.kernels.card import Card
 from viva_jax.kernels.hopper_kernel import REGISTERS, SLAB, HopperTuning
-from viva_jax.kernels.product import Product, ceil_div, round_up
+from viva_jax.kernels.product import Product, ceil_div
 from viva_jax.kernels.run import Tuning, kernel_for
 from viva_jax.kernels.warp_kernel import WarpTuning
 
@@ -14,16 +14,15 @@ _SMALLEST = WarpTuning(tokens=16, tiles=1, team=4, teams=1, stages=3)  # fits wh
 
 
 def candidates(product: Product, card: Card) -> list[Tuning]:
-    """Those worth considering, in no order."""
+    """Those worth considering, in no order, for a product that `dispatch.judge` accepts."""
     found: list[Tuning | None] = []
-    if product.encoding is not None or (product.inputs % 64 == 0 and product.outputs % 16 == 0):
-        if not card.hopper or rows_per_expert(product) <= 32:
-            found += _streaming(product, card)
-        if not card.hopper:
-            found += _tiled(product, card)
-            found.append(_SMALLEST)
-    if card.hopper and (product.encoding is not None or product.outputs % 8 == 0):
+    if card.hopper:
         found += _hopper(product, card)
+        # The copy engine reads the short rows of a plain weight better than warps do.
+        if product.encoding is not None and rows_per_expert(product) <= 32:
+            found += _streaming(product, card)
+    else:
+        found += [*_streaming(product, card), *_tiled(product, card), _SMALLEST]
     return list(dict.fromkeys(tuning for tuning in found if tuning is not None))
 
 
@@ -33,7 +32,7 @@ def rows_per_expert(product: Product) -> int:
 
 def _token_tiles(product: Product, sizes: tuple[int, ...]) -> list[int]:
     """The sizes up to the first that holds an expert's rows, which may be above their mean."""
-    rows = product.tokens if product.experts is None else 2 * rows_per_expert(product)
+    rows = product.tokens if product.experts is None else 4 * rows_per_expert(product)
     enough = next((size for size in sizes if size >= min(rows, product.tokens)), sizes[-1])
     return [size for size in sizes if enough // 4 <= size <= enough]
 
@@ -52,7 +51,7 @@ def _deepest(product: Product, tuning: Tuning, shared_bytes: int) -> Tuning | No
 def _streaming(p: Product, card: Card) -> Iterator[Tuning | None]:
     """Few tokens: teams split the inputs, and the outputs are dealt evenly to the SMs."""
     for tokens, (team, teams), ranks, per_sm in itertools.product(
-        _token_tiles(p, (8, 16, 32))[-1 if p.experts is None else -2 :],
+        _token_tiles(p, (8, 16, 32))[-1 if p.experts is None else -3 :],
         ((1, 4), (1, 8), (1, 16), (2, 4), (2, 8), (4, 2), (4, 4)),
         (1, 2) if card.hopper and p.experts is None else (1,),
         (1, 2, 4),
@@ -97,8 +96,8 @@ def _hopper(p: Product, card: Card) -> Iterator[Tuning | None]:
         ((1, 1), (2, 1), (1, 2), (1, 3), (1, 4), (1, 5), (1, 7)),
     ):
         operands = slabs * p.weights
-        spare = REGISTERS[warpgroups][1] - operands * tokens // 2 - 32
-        mmas = blocks * p.mmas_per_block
+        # With fewer registers than this for everything else, ptxas runs the MMAs one at a time.
+        spare = REGISTERS[warpgroups][1] - operands * tokens // 2 - (40 if p.element else 32)
         tiles = p.row_tiles(tokens) * ceil_div(p.outputs, SLAB * slabs * warpgroups)
         if (
             spare < 0
@@ -108,17 +107,20 @@ def _hopper(p: Product, card: Card) -> Iterator[Tuning | None]:
             or (warpgroups == 1 and tiles * ranks > 2 * card.sms)
         ):
             continue
-        if p.element is None:
-            batches = [1, 2] if p.sparse and blocks > 1 else [1]
-        else:  # two batches of decoded registers are alive at once
-            fitting = [n for n in (2, 4, 8) if mmas % n == 0 and 8 * operands * mmas // n <= spare]
-            batches = [n for n in fitting if operands * mmas // n <= 8][:2]
-            if p.sparse and blocks == 1:
-                batches = [1]
-        for count in batches:
-            resident = round_up(card.sms - sharing + 1, sharing)
+        resident = card.sms // sharing * sharing
+        for batches in _batch_counts(p, blocks, operands, spare):
             tuning = HopperTuning(
-                tokens, slabs, warpgroups, 8, blocks, count, sharing, ranks, resident=resident
+                tokens, slabs, warpgroups, 8, blocks, batches, sharing, ranks, resident=resident
             )
             found = _deepest(p, tuning, card.shared_bytes)
             yield found if found is not None and found.stages >= 3 else None
+
+
+def _batch_counts(p: Product, blocks: int, operands: int, spare: int) -> list[int]:
+    if p.sparse and blocks == 1:
+        return [1] if p.element is None or 8 * operands <= spare else []
+    if p.element is None:
+        return [1, 2] if p.sparse else [1]
+    # Two batches of decoded operands, of four registers each, are alive at once.
+    mmas, most = blocks * p.mmas_per_block, min(8, spare // 8)
+    return [n for n in (2, 4, 8) if mmas % n == 0 and operands * mmas // n <= most][:2]

@@ -7,10 +7,11 @@ prediction is a soft maximum of those. The constants are fitted to timings of an
 
 import dataclasses
 import json
+import math
 from collections.abc import Mapping
 from importlib import resources
 
-from viva_jax.formats.elements import Codebook, Integer
+from viva_jax.formats.elements import Integer
 from viva_jax.kernels.card import Card
 from viva_jax.kernels.decode import headroom
 from viva_jax.kernels.hopper_kernel import HopperTuning
@@ -71,8 +72,8 @@ class Load:
             registers = min(255, 40 + t.tiles * p.weights * (t.tokens // 2 + 4) + t.tokens // 2)
         used = _used_experts(p)
         rows = ceil_div(p.tokens, t.tokens)
-        if p.experts is not None:  # on average, an expert's last tile is half empty
-            rows = round(max(used, p.tokens / t.tokens + used / 2))
+        if p.experts is not None:  # routing is uneven: take the sizes to be exponential
+            rows = round(used / -math.expm1(-t.tokens * used / p.tokens))
         places = card.sms // launch.cluster
         if launch.cluster > 2:
             places = sum(sms // launch.cluster for sms in _SM_GROUPS) * card.sms // sum(_SM_GROUPS)
@@ -105,13 +106,13 @@ def _decoding(p: Product) -> float:
     if p.element is None:
         return 0
     scaling = 1 + 24 / p.group_size if p.group_size else 0
-    if isinstance(p.element, Codebook):
-        return 4 + scaling
+    if p.uses_table:
+        return 3 + scaling
     if isinstance(p.element, Integer):
         if headroom(p) > 1:
             return 2.5 + 2 * max(0, scaling - 1)
         return (2.75 if p.element.bits == 4 else 3.5) + scaling
-    return (3.25 if headroom(p) > 1 else 4.25) + scaling
+    return 4 + scaling
 
 
 def _soft_max(sharpness: float, *times: float) -> float:
@@ -153,7 +154,7 @@ def _hopper(load: Load, t: HopperTuning, c: Constants) -> float:
     timed = (waves * (steps * step + finish) + restarts) / c["cycles_per_us"]
     # Under the power limit idle SMs cost nothing, and every byte that moves does.
     energy = mmas * (t.tokens / 2 * c["mma_energy"] + load.decoding * c["decode_energy"])
-    energy += fetched * c["l2_energy"] + shared * c["shared_energy"]
+    energy += (x_bytes / t.sharing + w_bytes) * c["l2_energy"] + shared * c["shared_energy"]
     powered = load.items / load.places * steps * energy / c["cycles_per_us"]
     start = (
         c["start"] + c["cluster"] * (t.sharing > 1) + c["first_stage"] * (x_bytes + w_bytes) / 1e5

@@ -1,29 +1,30 @@
-"""Turning packed codes and scales into pairs of 16-bit floats, from a format's description."""
+"""Turning packed codes and scales into pairs of 16-bit floats, from a format's description.
+
+From about 64 tokens on, every instruction here adds to a product's time. Hence the tricks.
+"""
 
 from viva_jax.formats.catalog import E4M3
-from viva_jax.formats.elements import Codebook, Element, Integer, Minifloat
+from viva_jax.formats.elements import Codebook, Integer, Minifloat
 from viva_jax.kernels.product import Product
 from viva_jax.kernels.ptx import memory, threads
-from viva_jax.kernels.ptx.numbers import HALVES, Half, mask_or, mask_xor, permute_bytes
+from viva_jax.kernels.ptx.numbers import HALVES, Half, mask_or, mask_xor, permute_bytes, scaled_byte
 from viva_jax.kernels.ptx.program import Int, Value, select, variable
 
-# Every pair of codes, once for each lane, so that no two lanes ever meet in a bank.
+# Every pair of 4-bit codes, once for each lane, so that no two lanes ever meet in a bank.
 TABLE_BYTES = 256 * 32 * 4
 
 
 def headroom(product: Product) -> float:
     """Above 1 if decoded weights are too small by this factor, which the epilogue restores.
 
-    Codes that are merely masked or moved make subnormal bfloat16 values. One multiplication can
-    then both scale them and undo that, provided that its factor stays finite. For integer codes
-    this holds for scales below 2 ** 34, and products below 2 ** -86 lose bits.
+    An integer code that is merely masked makes a subnormal bfloat16. One multiplication can then
+    both scale it and undo that, provided that its factor stays finite. So a group's scale must
+    be below 2 ** 35, and a product of a weight and an input below 2 ** -86 loses bits.
     """
-    if product.dtype != "bfloat16":
+    integers = isinstance(product.element, Integer) and not product.zero_points
+    if not integers or product.dtype != "bfloat16":
         return 1
-    if isinstance(product.element, Integer) and not product.zero_points:
-        return 2.0**40 if product.group_size else 2.0**8
-    narrow_scales = product.group_size and product.scale_dtype == "float8_e4m3fn"
-    return 2.0**8 if narrow_scales and isinstance(product.element, Minifloat) else 1
+    return 2.0**40 if product.group_size else 2.0**8
 
 
 class GroupDecoder:
@@ -33,16 +34,19 @@ class GroupDecoder:
         product: Says what the codes mean, and which type to decode them to.
         scales: The two scales as they are stored; None if the epilogue applies them.
         zeros: The two zero points in a word, if there are any.
-        table: The address that `fill_table` filled, for a codebook.
+        table: The address that `fill_table` filled, if the product uses one.
     """
 
     def __init__(
         self, product: Product, scales: list[Value] | None, zeros: Value | None, table: Value | None
     ) -> None:
         self._element, self._half = product.element, HALVES[product.dtype]
-        self._headroom, self._table = headroom(product), table
+        self._headroom = headroom(product)
+        self._column = None if table is None else table + threads.lane_index() * 4
         self._scales = None
-        if scales is not None:
+        if scales is not None and _table_factor(product) > 1:
+            self._scales = _small_e4m3_pair(self._half, scales[0])
+        elif scales is not None:
             self._scales = _scale_pair(str(product.scale_dtype), self._half, scales)
         self._multiples: dict[float, list[Value]] = {}
         self._offsets: list[Value] | list[None] = [None, None]
@@ -52,28 +56,21 @@ class GroupDecoder:
 
     def pair(self, word: Value, register: int, output: int) -> Value:
         """The scaled values of the two codes in `word` that make up this MMA register."""
-        element, half, factor = self._element, self._half, 1.0
-        if isinstance(element, Codebook):
-            assert self._table is not None
-            row = mask_or(word << 7 - 8 * register, 0xFF << 7, threads.lane_index() * 4)
-            values = memory.load(self._table + row)[0]
+        element, half = self._element, self._half
+        if self._column is not None:
+            (values,) = memory.load(scaled_byte(word, register, 128, self._column))
         elif isinstance(element, Minifloat):
-            values, factor = (
-                _unbiased_minifloats(element, half, word, register),
-                _rebias(element, half),
-            )
-            if self._headroom == 1 and self._scales is not None:
-                values, factor = half.multiply(values, half.twice(factor)), 1.0
+            sign_extended = permute_bytes(word, 0, 0xA280 + 0x1111 * register)
+            small = _move_fields(element, half, sign_extended)
+            values = half.multiply(small, half.twice(_rebias(element, half)))
         elif self._headroom > 1:
             return self._subnormal_integers(word, register, output)
         else:
-            assert element is not None
+            assert isinstance(element, Integer)
             values = _integers(
                 element, half, word >> element.bits * register, self._offsets[output]
             )
-        if self._scales is None and factor == 1:
-            return values
-        return half.multiply(values, self._scale_times(factor, output))
+        return values if self._scales is None else half.multiply(values, self._scale(1, output))
 
     def _subnormal_integers(self, word: Value, register: int, output: int) -> Value:
         # The low byte of a bfloat16 counts steps of its smallest value, so a code there needs only
@@ -84,11 +81,10 @@ class GroupDecoder:
         middle, mask = 2 ** (element.bits - 1), (2**element.bits - 1 << start) * 0x10001
         codes = mask_xor(word >> 8 * byte, mask, (middle - element.zero << start) * 0x10001)
         unit = 2.0 ** (half.bias + half.mantissa_bits - 1 - start)
-        return half.multiply_add(
-            codes, self._scale_times(unit, output), self._scale_times(-middle, output)
-        )
+        return half.multiply_add(codes, self._scale(unit, output), self._scale(-middle, output))
 
-    def _scale_times(self, factor: float, output: int) -> Int:
+    def _scale(self, factor: float, output: int) -> Int:
+        """An output's scale times the factor, less the headroom, twice in a word."""
         half, factor = self._half, factor / self._headroom
         if self._scales is None:
             return half.twice(factor)
@@ -96,44 +92,6 @@ class GroupDecoder:
             pair = self._scales if factor == 1 else half.multiply(self._scales, half.twice(factor))
             self._multiples[factor] = half.spread(pair)
         return self._multiples[factor][output]
-
-
-def _rebias(element: Minifloat, half: Half) -> float:
-    return 2.0 ** (half.bias - element.bias)
-
-
-def _integers(element: Integer, half: Half, word: Value, offset: Value | None) -> Value:
-    # In the binade from `base` up floats are one apart, so or-ing bits into `base` adds them.
-    base, mask, sign = 2**half.mantissa_bits, 2**element.bits - 1, 2 ** (element.bits - 1)
-    if element.zero:
-        shifted = mask_or(word, mask * 0x10001, half.twice(base))
-        return half.subtract(shifted, half.twice(base + element.zero) if offset is None else offset)
-    if element.bits <= half.mantissa_bits:  # flipping the sign bit adds `sign` to the value
-        shifted = mask_xor(word, mask * 0x10001, half.twice(base + sign))
-        return half.subtract(shifted, half.twice(base + sign))
-    # bfloat16 has room for seven bits. The eighth lands on the exponent, and turns 128 into 256.
-    low = mask_or(word, (sign - 1) * 0x10001, half.twice(base))
-    return half.subtract(low, mask_or(word, sign * 0x10001, half.twice(base)))
-
-
-def _unbiased_minifloats(element: Minifloat, half: Half, word: Value, register: int) -> Value:
-    """Moves the fields into place, which leaves only the exponent's bias wrong."""
-    bits, place = element.bits, half.mantissa_bits - element.mantissa_bits
-    magnitude = (2 ** (bits - 1) - 1 << place) * 0x10001
-    if bits == 8:
-        return _place_bytes(element, half, permute_bytes(word, 0, 0xA280 + 0x1111 * register))
-    start = bits * register
-    if place + bits > 16 - bits:
-        return mask_or(word << 16 - bits - start, 0x80008000, (word << place - start) & magnitude)
-    # One multiplication makes two copies of a code: one for the magnitude, one for the sign.
-    word, start = word >> start // 8 * 8, start % 8
-    codes = word & (2**bits - 1 << start) * 0x10001
-    return codes * (2 ** (place - start) + 2 ** (16 - bits - start)) & (magnitude | 0x80008000)
-
-
-def _place_bytes(element: Minifloat, half: Half, sign_extended: Value) -> Value:
-    place = half.mantissa_bits - element.mantissa_bits
-    return (sign_extended << place) & (0x8000 | 0x7F << place) * 0x10001
 
 
 def scales_as_float32(dtype: str, words: list[Value]) -> list[Value]:
@@ -144,27 +102,70 @@ def scales_as_float32(dtype: str, words: list[Value]) -> list[Value]:
     return half.widen(_scale_pair(dtype, half, words))
 
 
-def _scale_pair(dtype: str, half: Half, words: list[Value]) -> Value:
-    if dtype == half.dtype:
-        return words[0]
-    if dtype == "float8_e4m3fn":
-        tiny = _place_bytes(E4M3, half, permute_bytes(words[0], 0, 0x9180))
-        return half.multiply(tiny, half.twice(_rebias(E4M3, half)))
-    if dtype == "float8_e8m0fnu" and half.dtype == "bfloat16":
-        # NaN becomes infinity, which the zero codes of such a group turn into NaN again.
-        return permute_bytes(words[0], 0, 0x4140) << 7
-    return half.pack(*scales_as_float32(dtype, words))
-
-
-def fill_table(element: Element | None, half: Half, table: Value, thread_count: int) -> None:
+def fill_table(product: Product, table: Value, thread_count: int) -> None:
     """The block's first `thread_count` threads write the values of every byte of two codes."""
-    assert isinstance(element, Codebook)
+    element, half = product.element, HALVES[product.dtype]
+    assert isinstance(element, Codebook | Minifloat)
     thread, own = threads.thread_index(), variable(0)
-    for code, value in enumerate(element.values):
-        own = select((thread % 16).equals(code), half.bits(value), own)
+    for code, value in enumerate(_values(element)):
+        own = select((thread % 16).equals(code), half.bits(value * _table_factor(product)), own)
     for first in range(0, TABLE_BYTES // 16, thread_count):
         piece = thread + first
         byte = piece // 8
         low, high = threads.shuffle(own, byte % 16), threads.shuffle(own, byte // 16)
         pair = permute_bytes(low, high, 0x5410)
         memory.store(table + piece * 16, [pair] * 4, 16, where=piece < TABLE_BYTES // 16)
+
+
+def _values(element: Codebook | Minifloat) -> list[float]:
+    if isinstance(element, Codebook):
+        return list(element.values)
+    steps = 2**element.mantissa_bits
+    sizes = [
+        (mantissa / steps + (exponent > 0)) * 2.0 ** (max(exponent, 1) - element.bias)
+        for exponent in range(2**element.exponent_bits)
+        for mantissa in range(steps)
+    ]
+    return sizes + [-size for size in sizes]
+
+
+def _table_factor(product: Product) -> float:
+    """The table can mend the exponent bias of e4m3 scales, which spares them a multiplication."""
+    applies = product.uses_table and product.group_size and product.scale_dtype == "float8_e4m3fn"
+    return _rebias(E4M3, HALVES[product.dtype]) if applies else 1
+
+
+def _integers(element: Integer, half: Half, word: Value, offset: Value | None) -> Value:
+    # In the binade from `base` up floats are one apart, so or-ing bits into `base` adds them.
+    base, mask, sign = 2**half.mantissa_bits, 2**element.bits - 1, 2 ** (element.bits - 1)
+    assert element.bits <= half.mantissa_bits
+    if element.zero:
+        shifted = mask_or(word, mask * 0x10001, half.twice(base))
+        return half.subtract(shifted, half.twice(base + element.zero) if offset is None else offset)
+    shifted = mask_xor(word, mask * 0x10001, half.twice(base + sign))  # flipping the sign adds it
+    return half.subtract(shifted, half.twice(base + sign))
+
+
+def _move_fields(element: Minifloat, half: Half, sign_extended: Value) -> Value:
+    """Makes two 16-bit floats of two 8-bit ones. They come out too small by `_rebias`."""
+    place = half.mantissa_bits - element.mantissa_bits
+    return (sign_extended << place) & (0x8000 | 0x7F << place) * 0x10001
+
+
+def _rebias(element: Minifloat, half: Half) -> float:
+    return 2.0 ** (half.bias - element.bias)
+
+
+def _small_e4m3_pair(half: Half, two_bytes: Value) -> Value:
+    return _move_fields(E4M3, half, permute_bytes(two_bytes, 0, 0x9180))
+
+
+def _scale_pair(dtype: str, half: Half, words: list[Value]) -> Value:
+    if dtype == half.dtype:
+        return words[0]
+    if dtype == "float8_e4m3fn":
+        return half.multiply(_small_e4m3_pair(half, words[0]), half.twice(_rebias(E4M3, half)))
+    if dtype == "float8_e8m0fnu" and half.dtype == "bfloat16":
+        # NaN becomes infinity, which the zero codes of such a group turn into NaN again.
+        return permute_bytes(words[0], 0, 0x4140) << 7
+    return half.pack(*scales_as_float32(dtype, words))

@@ -7,6 +7,7 @@ unless tiles are too few to fill the card: then the blocks of a cluster split th
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable
 
@@ -16,7 +17,6 @@ from viva_jax.kernels.hopper_store import ChunkStore, chunk_tokens
 from viva_jax.kernels.product import Product, ceil_div, round_up
 from viva_jax.kernels.ptx import memory, mma, threads
 from viva_jax.kernels.ptx.launch import Arguments, Launch
-from viva_jax.kernels.ptx.numbers import HALVES
 from viva_jax.kernels.ptx.program import Int, Value, loop, select, variable, when
 from viva_jax.kernels.schedule import Schedule, Work
 from viva_jax.kernels.split import Reduction, Split
@@ -107,7 +107,7 @@ class HopperKernel:
             self._split = Split(p, self._width // TILE, t.tokens // 8, 1, t.ranks, 4 * t.warpgroups)
             self._buffers, self._chunk = max(self._buffers, self._split.nbytes), 0
         self._table = self._buffers + t.warpgroups * 2 * self._chunk * 128
-        self._schedule = self._table + decode.TABLE_BYTES * p.has_codebook
+        self._schedule = self._table + decode.TABLE_BYTES * p.uses_table
         self._barriers = self._schedule + schedule.table_bytes(p)
 
     @property
@@ -235,14 +235,14 @@ class HopperKernel:
         p, t, warp = self.product, self.tuning, threads.warp_index()
         first_slab = warp // 4 * t.slabs
         own_tiles = [(first_slab + slab) * 4 + warp % 4 for slab in range(t.slabs)]
-        table = args.shared + self._table if p.has_codebook else None
+        table = args.shared + self._table if p.uses_table else None
         groups = range(t.tokens // 8)
 
         def sync_consumers() -> None:
             threads.sync_threads(1, 128 * t.warpgroups)
 
         if table is not None:
-            decode.fill_table(p.element, HALVES[p.dtype], table, 128 * t.warpgroups)
+            decode.fill_table(p, table, 128 * t.warpgroups)
             sync_consumers()
         buffers = args.shared + self._buffers + warp // 4 * (2 * self._chunk * 128)
         chunks = ChunkStore(p, args, buffers, self._chunk, warp // 4 + 2)
@@ -250,10 +250,30 @@ class HopperKernel:
         def fragments(sums: Sums, slab: int, group: int) -> list[Fragment]:
             return [weight[4 * group : 4 * group + 4] for weight in sums[slab]]
 
+        def multiply(work: Work, start: Int, stop: Int) -> Sums:
+            sums = [
+                [[variable(0) for _ in range(t.tokens // 2)] for _ in range(p.weights)]
+                for _ in own_tiles
+            ]
+            run = functools.partial(
+                self._main_loop, ring, first_slab, own_tiles, table, start, stop
+            )
+            if p.experts is None or t.tokens < 96:
+                run(sums)
+                return sums
+            # An expert's last tile is often mostly empty, and narrower MMAs then save time.
+            narrow = t.tokens // 32 * 16
+            is_short = work.end_row - work.first_row <= narrow
+            with when(is_short):
+                run([[weight[: narrow // 2] for weight in slab] for slab in sums])
+            with when(~is_short):
+                run(sums)
+            return sums
+
         def whole_tile(work: Work, output: Value, start: Int, stop: Int) -> None:
             epilogues = [Epilogue(p, args, work, output // TILE + tile) for tile in own_tiles]
             scales = TokenScales(p, args, work, t.tokens)
-            sums = self._main_loop(ring, first_slab, own_tiles, table, start, stop)
+            sums = multiply(work, start, stop)
             for slab, epilogue in enumerate(epilogues):
 
                 def results(group: int, slab: int = slab) -> list[Value]:
@@ -269,7 +289,7 @@ class HopperKernel:
             assert self._split is not None
             rank, first = threads.block_index() % t.ranks, output // TILE
             reduction = Reduction(self._split, args, work, args.shared, rank, first.__add__)
-            sums = self._main_loop(ring, first_slab, own_tiles, table, start, stop)
+            sums = multiply(work, start, stop)
             sync_consumers()  # the sums take the place of the stages
             for (slab, tile), group in itertools.product(enumerate(own_tiles), groups):
                 reduction.deposit(0, tile, group, fragments(sums, slab, group))
@@ -287,12 +307,9 @@ class HopperKernel:
         table: Value | None,
         start: Int,
         stop: Int,
-    ) -> Sums:
+        sums: Sums,
+    ) -> None:
         p, t, lane = self.product, self.tuning, threads.lane_index()
-        sums = [
-            [[variable(0) for _ in range(t.tokens // 2)] for _ in range(p.weights)]
-            for _ in own_tiles
-        ]
         per_batch = t.blocks * p.mmas_per_block // t.batches
         # A running MMA still reads its registers, so a lone batch must end before it is refilled.
         overlap = t.batches > 1 or (p.element is None and not p.sparse)
@@ -338,7 +355,6 @@ class HopperKernel:
         if overlap:
             mma.wait_mmas(0)
             release(previous, arrives & (previous > 0))
-        return sums
 
     def _right(self, stage: Value, index: int) -> Value:
         part, within = divmod(index * self.product.x_bytes_per_mma, 128)

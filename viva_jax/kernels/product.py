@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 
 from viva_jax.formats.catalog import FORMATS
-from viva_jax.formats.elements import Codebook, Element
+from viva_jax.formats.elements import Element
 from viva_jax.weights.layout import BLOCK, TILE
 from viva_jax.weights.weight import Encoding
 
@@ -89,8 +89,9 @@ class Product:
         return FORMATS[self.encoding.format].element
 
     @property
-    def has_codebook(self) -> bool:
-        return isinstance(self.element, Codebook)
+    def uses_table(self) -> bool:
+        """Whether a byte of two codes is decoded by looking it up."""
+        return bool(self.encoding and self.element and not self.encoding.layout.interleaved)
 
     @property
     def scale_dtype(self) -> str | None:

@@ -1,5 +1,6 @@
 """Timing a call as a model would see it: back to back inside one program, with a cold L2 cache."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -85,8 +86,14 @@ class Rotation:
 
 
 def in_turns(timers: Mapping[Key, Timer], rounds: int = 3) -> dict[Key, float]:
-    """The median of each timer. They take turns, because a card's clock drifts with its power."""
-    times = [{key: run() for key, run in timers.items()} for _ in range(rounds)]
+    """The median of each timer.
+
+    They take turns, because a card's clock drifts with its power, and in a new order each round,
+    because whoever follows a light load finds a faster clock.
+    """
+    draw = random.Random(0)
+    orders = [draw.sample(list(timers), len(timers)) for _ in range(rounds)]
+    times = [{key: timers[key]() for key in order} for order in orders]
     return {key: statistics.median(turn[key] for turn in times) for key in timers}
 
 

@@ -38,6 +38,10 @@ def variants(card: Card) -> Iterator[tuple[str, Trial, Tuning]]:
                     yield f"{name}, {shape}", trial, tunings[shape]
     for (name, trial), (shape, tuning) in itertools.product(_features(), tunings.items()):
         yield f"{name}, {shape}", trial, tuning
+    for recipe in ("bfloat16", "int4+2:4", "w8a8") if card.hopper else ():
+        # Some experts end in the first half of a tile, and some in the second.
+        trial = Trial(recipe, 1160, 896, 200, experts=8, bias_dtype="float32")
+        yield f"large {recipe} experts", trial, HopperTuning(96, 1, 2, 3, 2, 2, 2, resident=4)
 
 
 def _encodings() -> Iterator[tuple[str, Trial]]:

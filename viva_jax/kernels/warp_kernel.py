@@ -17,7 +17,6 @@ from viva_jax.kernels.product import Product, ceil_div
 from viva_jax.kernels.ptx import memory, threads
 from viva_jax.kernels.ptx.launch import Arguments, Launch
 from viva_jax.kernels.ptx.mma import warp_mma
-from viva_jax.kernels.ptx.numbers import HALVES
 from viva_jax.kernels.ptx.program import (
     Int,
     Value,
@@ -89,7 +88,7 @@ class WarpKernel:
         if t.teams * t.ranks > 1:
             self._split = Split(p, t.team * t.tiles, t.tokens // 8, t.teams, t.ranks, self._warps)
             self._ring_bytes = max(self._ring_bytes, self._split.nbytes)
-        self._table_end = self._ring_bytes + decode.TABLE_BYTES * p.has_codebook
+        self._table_end = self._ring_bytes + decode.TABLE_BYTES * p.uses_table
 
     @property
     def is_valid(self) -> bool:
@@ -140,9 +139,9 @@ class WarpKernel:
         for i in range(t.stages - 1):
             fetch(start + i * stride, ring + i * self._stage_bytes)
         finish = self._prepare_epilogue(args, work, rank, team, member)
-        table = args.shared + self._ring_bytes if p.has_codebook else None
+        table = args.shared + self._ring_bytes if p.uses_table else None
         if table is not None:
-            decode.fill_table(p.element, HALVES[p.dtype], table, 32 * self._warps)
+            decode.fill_table(p, table, 32 * self._warps)
             threads.sync_block()
 
         sums = [

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from viva_jax.formats.catalog import FORMATS
-from viva_jax.formats.elements import Codebook
+from viva_jax.formats.elements import Integer
 from viva_jax.weights.axes import Axes, resolve
 from viva_jax.weights.layout import BLOCK, TILE, Layout
 from viva_jax.weights.pytree import register_tagged
@@ -49,7 +49,8 @@ class Encoding:
             bits = 8 if self.eight_bit_mma else 8 * jnp.dtype(self.dtype).itemsize
             return Layout(bits, 32 // bits, sparse, interleaved=False)
         element = FORMATS[self.format].element
-        return Layout(element.bits, 2, sparse, interleaved=not isinstance(element, Codebook))
+        by_table = element.bits == 4 and not isinstance(element, Integer)
+        return Layout(element.bits, 2, sparse, interleaved=not by_table)
 
     @property
     def in_multiple(self) -> int:

@@ -25,6 +25,11 @@ def mask_xor(value: Value, mask: int, other: Int) -> Value:
     return op("lop3.b32", value, mask, other, 0x6A)
 
 
+def scaled_byte(word: Value, byte: int, factor: int, addend: Value) -> Value:
+    """One byte of the word, times a factor below 256, plus the addend, as one instruction."""
+    return op("dp4a.u32.u32", word, factor << 8 * byte, addend)
+
+
 def add(a: Float, b: Float) -> Value:
     return op("add.f32", a, b)
 
