@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import viva_jax as vj
-from viva_jax.streaming import cuda, links, traced
+from viva_jax.streaming import links
 
 DEVICE = jax.devices()[0]
 PINNED = jax.sharding.SingleDeviceSharding(DEVICE, memory_kind="pinned_host")
@@ -87,13 +87,7 @@ def memory(a, w, out):
     """Runs first, because the device's peak cannot be reset."""
     budget = a.nbytes // 10
     before = (DEVICE.memory_stats() or {}).get("bytes_in_use", 0)
-    seen = []
-
-    def sample(*_):
-        seen.append((DEVICE.memory_stats() or {}).get("bytes_in_use", 0) - before)
-
-    vj.stream_gemm(a, w, out=out, memory_budget=budget, progress=sample)
-    print(f"between chunks, at most {max(seen) / 2**20:.0f} MiB")
+    vj.stream_gemm(a, w, out=out, memory_budget=budget)
     assert_product(out, a, w, 5e-3)
     if stats := DEVICE.memory_stats():
         peak = stats["peak_bytes_in_use"] - before
@@ -101,7 +95,7 @@ def memory(a, w, out):
         check("budget over peak device memory", budget / peak, 1)
 
 
-def link(a, w, out, toy, sweep):
+def link(a, w, out, toy):
     w = jnp.asarray(w)
     host_a, host_out = jax.device_put((a, np.zeros_like(a)), PINNED)
     jitted = jax.jit(vj.stream_gemm)
@@ -109,14 +103,13 @@ def link(a, w, out, toy, sweep):
     ways = {
         "NumPy in and out": (lambda **more: vj.stream_gemm(a, w, out=out, **more), 0.6),
         "pinned in and out": (lambda **more: vj.stream_gemm(host_a, w, out=host_out, **more), 0.8),
-        "NumPy in, a new result": (lambda **more: vj.stream_gemm(a, w, **more), 0),
         "pinned under jit": (lambda: jitted(host_a, w).block_until_ready(), 0.8),
     }
 
     def measure(name, way, target):
         out[:: len(out) // 36] = 0
         assert_product(way(), a, w, 5e-3)
-        seconds = in_turns({"limit": limit, name: way}, rounds=3)
+        seconds = in_turns({"limit": limit, name: way}, rounds=5)
         print(", ".join(f"{key} {a.nbytes / s / 1e9:.1f} GB/s" for key, s in seconds.items()))
         check(f"{name}, share of the link", seconds["limit"] / seconds[name], target)
         if "jit" not in name:
@@ -124,69 +117,7 @@ def link(a, w, out, toy, sweep):
             print(timeline)
 
     for name, (way, target) in ways.items():
-        if not sweep or "in and out" in name:
-            guarded(measure, name, way, target)
-    if not sweep:
-        return
-
-    def share(label, way):
-        seconds = in_turns({"limit": limit, "ours": way}, rounds=3)
-        rate = a.nbytes / seconds["ours"] / 1e9
-        print(f"{label}: {rate:.1f} GB/s, {seconds['limit'] / seconds['ours']:.2f}", flush=True)
-
-    for stages in (("upload",), ("download",)):
-        traced.BY_KERNEL = stages
-        product = jax.jit(lambda a, w: vj.stream_gemm(a, w))
-        guarded(share, f"jit, {stages}", lambda f=product: f(host_a, w).block_until_ready())
-    guarded(probe, a, out, share)
-
-
-def probe(a, out, share):
-    """Temporary: what the driver reaches on pageable memory, and by pinning it in place."""
-    from ctypes import c_size_t, c_void_p
-
-    os.system("lscpu | grep -E 'Model name|Thread|L3'; grep AnonHuge /proc/meminfo")
-    driver, size = cuda.Driver(0), 64 << 20
-    blocks = [jnp.zeros(size // 4).block_until_ready() for _ in range(2)]
-    there = [block.unsafe_buffer_pointer() for block in blocks]
-    streams = [driver.create_stream() for _ in range(16)]
-    starts = [-(-x.ctypes.data // (2 << 20)) * (2 << 20) for x in (a, out)]
-    count, spent = a.nbytes // size - 1, []
-
-    def move(down, first, step, pin):
-        cuda._call("cuCtxSetCurrent", driver._context)
-        stream = streams[8 * down + first]
-        for i in range(first, count, step):
-            here, t0 = c_void_p(starts[down] + i * size), time.perf_counter()
-            if pin:
-                cuda._call("cuMemHostRegister_v2", here, c_size_t(size), 0, slow=True)
-            t1, ends = time.perf_counter(), (c_void_p(there[down]), here)
-            ends = ends[::-1] if down else ends
-            cuda._call("cuMemcpyAsync", *ends, c_size_t(size), stream, slow=True)
-            cuda._call("cuStreamSynchronize", stream, slow=True)
-            t2 = time.perf_counter()
-            if pin:
-                cuda._call("cuMemHostUnregister", here, slow=True)
-            spent.append((t1 - t0, t2 - t1, time.perf_counter() - t2))
-
-    with ThreadPoolExecutor(16) as pool:
-        for pin, threads, ways in ((0, 7, (0, 1)), (1, 1, (0,)), (1, 3, (0,)), (1, 3, (0, 1))):
-            work = [(down, i, threads, pin) for down in ways for i in range(threads)]
-            spent.clear()
-            start = time.perf_counter()
-            list(pool.map(lambda given: move(*given), work))
-            rate = count * size / (time.perf_counter() - start) / 1e9
-            print(f"{pin=} {threads=} {ways=}: {rate:.1f} GB/s", np.median(spent, 0) * 1e3)
-    for threads, mib in ((7, 8), (6, 16)):
-        usual = links.THREADS, links.STAGING_BYTES
-        links.THREADS, links.STAGING_BYTES = threads, mib << 20
-        links.link_to.cache_clear()
-        share(
-            f"{threads} threads, {mib} MiB",
-            lambda: vj.stream_gemm(a, jnp.ones((4096, 4096)), out=out),
-        )
-        links.THREADS, links.STAGING_BYTES = usual
-        links.link_to.cache_clear()
+        guarded(measure, name, way, target)
 
 
 def host_copy(a, out):
@@ -200,10 +131,8 @@ def host_copy(a, out):
 
 def both_streamed(size):
     """Float32 at full accuracy, which is slow enough for the arithmetic to dominate."""
-    a, out = random_matrix(size, size), random_matrix(size, size)
-    b = random_matrix(size, size)
-    on_device = jnp.ones((size // 8, size)), jnp.ones((size, size))
-    on_device = [jax.jit(lambda x: jnp.sin(x.cumsum(1)))(x) for x in on_device]
+    a, b, out = (random_matrix(size, size) for _ in range(3))
+    on_device = jax.device_put((a[: size // 8], b))
     budget = a.nbytes  # half of what the operands take
 
     def resident():
@@ -231,17 +160,15 @@ def guarded(part, *arguments, **options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--toy", action="store_true", help="tiny shapes, and no PyTorch")
-    parser.add_argument("--sweep", action="store_true", help="also vary threads and staging")
     args = parser.parse_args()
     print(DEVICE.device_kind, "JAX", jax.__version__, type(links.link_to(DEVICE)).__name__)
     rows, width, size = (8192, 64, 512) if args.toy else (131072, 4096, 32768)
     a, w, out = random_matrix(rows, width), random_matrix(width, width), random_matrix(rows, width)
     with jax.default_matmul_precision("tensorfloat32"):
         guarded(memory, a, w, out)
-        guarded(link, a, w, out, args.toy, args.sweep)
+        guarded(link, a, w, out, args.toy)
     guarded(host_copy, a, out)
-    if not args.sweep:
-        guarded(both_streamed, size)
+    guarded(both_streamed, size)
     print("missed:", ", ".join(missed) or "nothing")
     return bool(missed) and not args.toy
 

@@ -12,7 +12,7 @@ from jax.sharding import SingleDeviceSharding
 from viva_jax.streaming import tiling as tilings
 from viva_jax.streaming.feeds import Feed
 from viva_jax.streaming.operands import Operands, device_dtype
-from viva_jax.streaming.programs import Chunk, Programs, programs_for
+from viva_jax.streaming.programs import BLAS_WORKSPACE, Chunk, Programs, programs_for
 from viva_jax.streaming.tiling import Request, Tiling
 from viva_jax.weights.layout import TILE
 from viva_jax.weights.weight import CompressedWeight
@@ -59,6 +59,7 @@ class Job:
             jax.tree.structure((operands.a, b, operands.bias, operands.c)),
             last_depth=(tiling.problem.shape.depth - 1) % depth + 1,
             flipped=self.out.block.flipped,
+            blas=tiling.problem.workspace > 0,
             options=options,
         )
         self.programs: Programs = programs_for(chunk, operands.function)
@@ -86,15 +87,16 @@ def fit(operands: Operands, request: Request, budget: int, devices: Sequence[Any
     def is_resident(array: Any) -> bool:
         return isinstance(array, jax.Array) and array.devices() <= set(devices)
 
-    problem = operands.problem(is_resident, len(devices))
-    caution = 1.0
-    while tiling := tilings.fastest(problem, request, int(budget * HEADROOM), caution):
-        job = Job(operands, tiling)
-        needed = job.device_bytes(devices[0])
-        if needed <= budget:
-            return job
-        caution = 1.25 * (needed - tiling.buffer_bytes) / tiling.scratch_bytes
-    job = Job(operands, tilings.smallest(problem, request))
+    bare = operands.problem(is_resident, len(devices))
+    roomy = devices[0].platform == "gpu" and budget >= 2 * BLAS_WORKSPACE
+    for problem in [dataclasses.replace(bare, workspace=BLAS_WORKSPACE)] * roomy + [bare]:
+        caution = 1.0
+        while tiling := tilings.fastest(problem, request, int(budget * HEADROOM), caution):
+            job = Job(operands, tiling)
+            if (needed := job.device_bytes(devices[0])) <= budget:
+                return job
+            caution = 1.25 * (needed - tiling.buffer_bytes) / tiling.scratch_bytes
+    job = Job(operands, tilings.smallest(bare, request))
     if (needed := job.device_bytes(devices[0])) > budget:
         raise too_small(job.tiling, needed, budget)
     return job

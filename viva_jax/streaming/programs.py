@@ -14,6 +14,9 @@ from viva_jax.streaming.feeds import Block
 # While it compiles for a GPU, XLA times candidates on the device. By default it also keeps a second
 # result to compare them with, and 16 MiB of guard bytes for each array, which would break a budget.
 LEAN_AUTOTUNING = {"xla_gpu_autotune_level": 3, "xla_gpu_redzone_padding_bytes": 0}
+# cuBLAS takes a workspace for the smallest product. XLA's own loops are slower, but take none.
+BLAS_WORKSPACE = 32 << 20
+WITHOUT_BLAS = {"xla_gpu_gemm_rewrite_size_threshold": 2**62, "xla_gpu_enable_triton_gemm": False}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,12 +27,14 @@ class Chunk:
         blocks: Of the leaves of `(a, b, bias, c)`, which `structure` puts together.
         last_depth: How much of the last blocks along the sum is not padding.
         flipped: Whether results leave transposed.
+        blas: Whether there is room for `BLAS_WORKSPACE`.
     """
 
     blocks: tuple[Block, ...]
     structure: Any
     last_depth: int
     flipped: bool
+    blas: bool
     options: Options
 
 
@@ -41,8 +46,9 @@ class Programs:
 
     def __init__(self, chunk: Chunk, function: Elementwise | None) -> None:
         self._chunk, self._activation = chunk, function or chunk.options.activation
+        flags = LEAN_AUTOTUNING | ({} if chunk.blas else WITHOUT_BLAS)
         self.add, self.finish = (
-            jax.jit(function, donate_argnums=0, compiler_options=LEAN_AUTOTUNING)
+            jax.jit(function, donate_argnums=0, compiler_options=flags)
             for function in (self._add, self.trace_finish)
         )
 

@@ -21,7 +21,6 @@ STEP_SECONDS = 150e-6
 # With few buffers the link waits for the host to hand them round.
 BUFFER_PENALTIES = {6: 1.0, 3: 1.02, 2: 1.2}
 
-BLAS_WORKSPACE = 32 << 20
 SMALLEST_EDGE = TILE
 
 
@@ -43,6 +42,7 @@ class Problem:
         a_resident: Whether `a` is on the device already; likewise `b_resident`.
         compressed: Whether `b` is, so that the sum cannot be cut.
         devices: How many share the chunks.
+        workspace: The bytes that the library of products takes, whatever their size.
         traced: Whether XLA runs the loop. It holds no band, and needs three buffers.
     """
 
@@ -55,6 +55,7 @@ class Problem:
     b_resident: bool = False
     compressed: bool = False
     devices: int = 1
+    workspace: int = 0
     traced: bool = False
 
 
@@ -111,8 +112,8 @@ class Tiling:
     def scratch_bytes(self) -> int:
         """A guess at what the product itself needs, before it is compiled."""
         rows, columns, depth = self.chunk
-        workspace = min(BLAS_WORKSPACE, 4 * depth * (rows + columns))
-        return workspace + 4 * rows * columns + 8 * depth * columns * self.problem.compressed
+        copies = rows * columns + depth * columns * (2 if self.problem.compressed else 0)
+        return self.problem.workspace + 4 * copies
 
     @property
     def seconds(self) -> float:

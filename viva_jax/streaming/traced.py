@@ -13,10 +13,9 @@ from viva_jax.streaming import tiling as tilings
 from viva_jax.streaming.feeds import Feed
 from viva_jax.streaming.job import Job, too_small
 from viva_jax.streaming.operands import Operands
+from viva_jax.streaming.programs import BLAS_WORKSPACE
 from viva_jax.streaming.tiling import Extent, Request
 from viva_jax.weights.layout import TILE
-
-BY_KERNEL: tuple[str, ...] = ()
 
 
 def stream_traced(operands: Operands, request: Request, budget: int) -> jax.Array:
@@ -35,10 +34,9 @@ def stream_traced(operands: Operands, request: Request, budget: int) -> jax.Arra
     counts, held = job.tiling.counts, job.tiling.held
     outer, inner = counts[:2] if held == "a" else counts[1::-1]
 
+    # Where XLA can foresee the offsets, it gives both directions to the copy engines, which reach
+    # half the link's rate. An offset that it cannot foresee makes the upload a kernel.
     zero = lax.optimization_barrier(jnp.int32(0))
-
-    def _hide(index: Any, stage: str) -> Any:
-        return index + zero if stage in BY_KERNEL else index
 
     def sweep(h: Any, out: jax.Array) -> jax.Array:
         """Passes every chunk of one operand by one chunk of the other."""
@@ -59,11 +57,7 @@ def stream_traced(operands: Operands, request: Request, budget: int) -> jax.Arra
         # The three parts of a step belong to three chunks, so XLA is free to run them at once.
         def step(p: Any, state: Any) -> Any:
             out, blocks, y = state
-            out, blocks, y = (
-                download(out, y, _hide(p - 1, "download")),
-                upload(_hide(p + 1, "upload")),
-                multiply(blocks),
-            )
+            out, blocks, y = download(out, y, p - 1), upload(p + 1 + zero), multiply(blocks)
             # XLA would write the product straight over the last one, and so first wait for that
             # to leave. A factor of 1 that it cannot see through gives it a buffer of its own.
             y, one = lax.optimization_barrier((y, jnp.ones((), y.dtype)))
@@ -81,7 +75,8 @@ def stream_traced(operands: Operands, request: Request, budget: int) -> jax.Arra
 
 def _choose(operands: Operands, request: Request, budget: int) -> tilings.Tiling:
     problem = operands.problem(lambda array: not in_host_memory(array), devices=1)
-    problem = dataclasses.replace(problem, traced=True)
+    roomy = budget >= 2 * BLAS_WORKSPACE
+    problem = dataclasses.replace(problem, workspace=BLAS_WORKSPACE * roomy, traced=True)
     rows, columns, depth = request
     if depth is not None and depth < problem.shape.depth:
         raise ValueError("chunk_shape cannot cut k under jit; give (rows, columns) only")
