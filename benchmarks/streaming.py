@@ -23,7 +23,7 @@ import viva_jax as vj
 from viva_jax.streaming import links
 
 DEVICE = jax.devices()[0]
-PINNED = jax.sharding.SingleDeviceSharding(DEVICE, memory_kind="pinned_host")
+PINNED = jax.sharding.make_single_device_sharding(DEVICE, memory_kind="pinned_host")
 missed = []
 
 

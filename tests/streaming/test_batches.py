@@ -85,7 +85,7 @@ def test_a_host_tree_of_ten_times_the_budget_passes_through(monkeypatch):
 
 def test_results_that_fit_stay_on_the_device():
     w = normal(0, 64, 16)
-    pinned = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    pinned = jax.sharding.make_single_device_sharding(jax.devices()[0], memory_kind="pinned_host")
     results = vj.compress([w, jax.device_put(w, pinned)], "int8", memory_budget=1e6)
     assert {leaf.sharding.memory_kind for leaf in jax.tree.leaves(results)} == {"device"}
     assert_same(*results)
@@ -104,3 +104,8 @@ def test_without_a_budget_results_leave_a_nearly_full_device(monkeypatch, tmp_pa
     assert all(type(leaf) is np.ndarray for leaf in jax.tree.leaves(result))
     vj.save(tmp_path / "w.safetensors", result)
     assert_same(vj.load(tmp_path / "w.safetensors"), result)
+
+
+def test_an_empty_batch_gives_an_empty_result():
+    result, report = vj.compress([], "int4", report=True)
+    assert (result, report.tensors, report.bytes_saved) == ([], 0, 0)

@@ -17,7 +17,7 @@ def normal(*shape, dtype=np.float32):
 
 
 def pinned(array):
-    here = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    here = jax.sharding.make_single_device_sharding(jax.devices()[0], memory_kind="pinned_host")
     return jax.device_put(np.array(array), here)
 
 

@@ -122,7 +122,7 @@ def test_pinned_memory_skips_the_staging(host_driver):
 
 @pytest.mark.gpu
 def test_the_driver_copies_pinned_jax_arrays_directly():
-    pinned = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    pinned = jax.sharding.make_single_device_sharding(jax.devices()[0], memory_kind="pinned_host")
     (a, out), timeline = jax.device_put((A, np.zeros_like(A)), pinned), vj.Timeline()
     vj.stream_gemm(a, jnp.asarray(EYE), out=out, chunk_shape=(100, 3), timeline=timeline)
     assert isinstance(links.link_to(jax.devices()[0]), links.PinnedLink)

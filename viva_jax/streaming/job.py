@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 
 from viva_jax.streaming import tiling as tilings
 from viva_jax.streaming.feeds import Feed
@@ -66,7 +66,7 @@ class Job:
 
     def device_bytes(self, device: Any) -> int:
         """Compiles the programs, and returns the most memory that the job takes on a device."""
-        like = functools.partial(jax.ShapeDtypeStruct, sharding=SingleDeviceSharding(device))
+        like = functools.partial(jax.ShapeDtypeStruct, sharding=make_single_device_sharding(device))
         moved = {
             name: [like(feed.moved_shape, feed.block.dtype) for feed in group]
             for name, group in self.feeds.items()

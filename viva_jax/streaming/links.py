@@ -178,7 +178,7 @@ class PinnedLink:
 @functools.lru_cache(maxsize=64)
 def zeros_on(device: Any, shape: tuple[int, ...], dtype: Any) -> Callable[[], jax.Array]:
     """Returns a function that makes such an array in one launch."""
-    here = jax.sharding.SingleDeviceSharding(device)
+    here = jax.sharding.make_single_device_sharding(device)
     return jax.jit(lambda: jnp.zeros(shape, dtype), out_shardings=here)
 
 
