@@ -4,7 +4,7 @@
 
 The model is a random bfloat16 Llama whose largest tensors are linear layers, the hardest case.
 Memory is the peak resident size of a fresh process (Linux only), less that of the same process
-after it has compressed a tiny model. Load time is the best of three, from the page cache.
+after it has compressed a tiny model. Load time is CPU time, the best of three, from the page cache.
 """
 
 import argparse
@@ -69,9 +69,9 @@ def measure_here(root: Path, recipe: str) -> None:
 def best_seconds(function: Callable[..., object], *arguments: object) -> float:
     times = []
     for _ in range(4):  # the first one compiles
-        start = time.perf_counter()
+        start = time.process_time()
         function(*arguments)
-        times.append(time.perf_counter() - start)
+        times.append(time.process_time() - start)
     return min(times[1:])
 
 

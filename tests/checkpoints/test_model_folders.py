@@ -99,7 +99,7 @@ def test_a_full_disk_leaves_the_earlier_folder_whole(tmp_path, model, monkeypatc
 
 
 def exported(folder, w):
-    writer = ExportWriter({"layer.weight": w})
+    writer = ExportWriter({"layer.weight": w}.items)
     with open(folder / "model.safetensors", "wb") as stream:
         writer(stream)
     (folder / "config.json").write_text(json.dumps(writer.config()))
@@ -152,7 +152,7 @@ def test_what_the_format_cannot_hold_is_refused():
         (jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), shapes), "do not divide 96"),
     ]:
         with pytest.raises(ValueError, match=rf"cannot export layer\.weight: .*{message}"):
-            ExportWriter({"layer.weight": weight})
+            ExportWriter({"layer.weight": weight}.items)
 
 
 def test_a_refusal_comes_before_anything_is_written(tmp_path, source, model):
@@ -167,6 +167,18 @@ def test_a_refusal_comes_before_anything_is_written(tmp_path, source, model):
     with pytest.raises(ValueError, match="unknown export format 'gguf'"):
         vj.models.export(tmp_path / "out", model, format="gguf")
     assert not os.listdir(tmp_path)
+
+
+def test_a_bias_that_the_config_lacks_is_left_out_only_if_it_is_zero(tmp_path, model):
+    name = "model.layers.0.mlp.down_proj.bias"
+    zero, other = (
+        vj.models.Decoder(model.config, model.tensors() | {name: jnp.full(64, value)})
+        for value in (0.0, 0.5)
+    )
+    vj.models.export(tmp_path, zero)
+    assert name not in vj.import_weights(tmp_path)
+    with pytest.raises(ValueError, match=f"cannot export {name}"):
+        vj.models.export(tmp_path, other)
 
 
 def test_an_export_says_what_other_tools_will_miss(tmp_path, source):

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
 import jax
@@ -14,7 +14,7 @@ from jax import lax
 
 from viva_jax.checkpoints.container import Spec, write_tensors
 from viva_jax.checkpoints.importers.layers import is_linear, is_table
-from viva_jax.checkpoints.native import require_values, to_host
+from viva_jax.checkpoints.native import NamedWeights, require_values, to_host
 from viva_jax.checkpoints.stored import join_nibbles, on_one_device
 from viva_jax.formats.catalog import FORMATS
 from viva_jax.weights.parts import Parts, pad_to, unpack
@@ -92,22 +92,27 @@ class Scheme:
 class ExportWriter:
     """Checks that the format can hold every weight, and then writes them one at a time.
 
-    Args:
-        weights: By name, as `import_weights` gives them.
+    Weights are named and oriented as `import_weights` gives them.
     """
 
-    def __init__(self, weights: Mapping[str, Any]) -> None:
+    def __init__(self, weights: NamedWeights) -> None:
         self._weights = weights
+        self._shapes: dict[str, tuple[int, ...]] = {}
         self._schemes: dict[str, Scheme] = {}
+        self._global_scales: dict[str, float] = {}
         self._specs: dict[str, Spec] = {}
-        for name, weight in weights.items():
+        pruned = False
+        for name, weight in weights():
             require_values(weight, name)
-            if is_quantized(weight):
-                self._schemes[name] = _checked_scheme(name, weight)
-            shapes = jax.eval_shape(functools.partial(self._convert, name), on_one_device(weight))
-            self._specs |= {key: Spec(a.shape, a.dtype) for key, a in shapes.items()}
-            self._specs |= {key: Spec(a.shape, a.dtype) for key, a in self._shape(name).items()}
-        if any(getattr(weight, "sparsity", None) for weight in weights.values()):
+            self._shapes[name], weight = weight.shape, on_one_device(weight)
+            if isinstance(weight, CompressedWeight):
+                pruned |= weight.sparsity is not None
+                if weight.format is not None:
+                    self._schemes[name], self._global_scales[name] = _check(name, weight)
+            tensors = jax.eval_shape(functools.partial(self._convert, name), weight)
+            tensors |= self._shape(name)
+            self._specs |= {key: Spec(a.shape, a.dtype) for key, a in tensors.items()}
+        if pruned:
             warnings.warn(
                 "compressed-tensors no longer has a 2:4 layout, so pruned weights are written "
                 "with their zeros in place: the values are the same, but no smaller or faster",
@@ -122,13 +127,17 @@ class ExportWriter:
             return config | {"dtype": "bfloat16", "torch_dtype": "bfloat16"}
         return config
 
+    def can_join(self, names: Iterable[str]) -> bool:
+        """Whether the weights have one scheme and one global scale, or are all dense."""
+        return len({(self._schemes.get(n), self._global_scales.get(n)) for n in names}) == 1
+
     def _quantization_config(self) -> dict[str, Any]:
         modules: dict[Scheme, list[str]] = {}
         for name, scheme in self._schemes.items():
             modules.setdefault(scheme, []).append(name.removesuffix(".weight"))
-        linears = [name for name, weight in self._weights.items() if is_linear(name, weight.shape)]
+        linears = [name for name, shape in self._shapes.items() if is_linear(name, shape)]
         ignored = [name.removesuffix(".weight") for name in linears if name not in self._schemes]
-        if "lm_head.weight" not in self._weights:  # a tied head is a Linear too
+        if "lm_head.weight" not in self._shapes:  # a tied head is a Linear too
             ignored.append("lm_head")
         if len(modules) == 1:
             modules = {scheme: ["Linear"] for scheme in modules}
@@ -149,7 +158,7 @@ class ExportWriter:
         write_tensors(stream, self._specs, self._arrays(), METADATA)
 
     def _arrays(self) -> Iterator[tuple[str, np.ndarray]]:
-        for name, weight in self._weights.items():
+        for name, weight in self._weights():
             tensors = self._convert(name, on_one_device(weight)) | self._shape(name)
             yield from ((key, to_host(array)) for key, array in tensors.items())
 
@@ -164,11 +173,7 @@ class ExportWriter:
         """The one int64 tensor, which JAX would narrow."""
         if name not in self._schemes or self._schemes[name].packing != "pack-quantized":
             return {}
-        return {f"{name}_shape": np.array(self._weights[name]._matrix_shape[::-1], np.int64)}
-
-
-def is_quantized(weight: Any) -> bool:
-    return isinstance(weight, CompressedWeight) and weight.format is not None
+        return {f"{name}_shape": np.array(self._shapes[name][::-1], np.int64)}
 
 
 def _arguments(format: str, strategy: str) -> dict[str, Any]:
@@ -184,11 +189,12 @@ def _refusal(name: str, what: str, advice: str) -> ValueError:
     )
 
 
-def _checked_scheme(name: str, weight: CompressedWeight) -> Scheme:
+def _check(name: str, weight: CompressedWeight) -> tuple[Scheme, float]:
+    """Returns the weight's scheme and global scale, or refuses it."""
     if weight.ndim != 2 or (weight._axes.order and not is_table(name)):
         raise _refusal(name, f"{weight}", "it needs one matrix, with groups along its inputs")
     scheme = Scheme.of(name, weight._encoding, weight._matrix_shape[0], weight.symmetric)
-    parts = jax.device_get(_without_codes(on_one_device(weight)))
+    parts = jax.device_get(_without_codes(weight))
     rows = np.arange(weight._matrix_shape[0])
     if parts.permutation is not None and (parts.permutation != rows).any():
         raise _refusal(name, "act-order's permutation", "quantize the original with method='gptq'")
@@ -201,7 +207,7 @@ def _checked_scheme(name: str, weight: CompressedWeight) -> Scheme:
         raise _refusal(name, "a second scale for each output", "quantize it on its own")
     if not all(np.isfinite(np.float32(a)).all() for a in (parts.scales, factors) if a is not None):
         raise ValueError(f"cannot export {name}: it holds a NaN or an infinity")
-    return scheme
+    return scheme, 1.0 if factors is None else float(factors.max())
 
 
 @jax.jit

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -29,6 +29,9 @@ from viva_jax.weights.weight import CompressedWeight
 FORMAT = "viva-jax"
 VERSION = 1
 
+# Makes each weight anew, once for the header and once for the data, so that none need be kept.
+NamedWeights = Callable[[], Iterable[tuple[str, Any]]]
+
 # Types that safetensors has no name for. They are stored as bytes, along one more axis.
 _BYTE_DTYPES = (
     *("int2", "uint2", "int4", "uint4", "float4_e2m1fn", "float8_e3m4", "float8_e4m3"),
@@ -46,6 +49,15 @@ class TreeWriter:
         self._weights: dict[str, Any] = {}
         self._nodes: dict[int, Any] = {}  # by identity, so that a tied weight is stored once
         self._tree = encode_tree(tree, self._add)
+        self._named: NamedWeights = self._leaves.items
+
+    @classmethod
+    def of_named(cls, weights: NamedWeights) -> "TreeWriter":
+        """For a flat dict of weights whose names cannot clash."""
+        writer = cls({})
+        writer._tree = {"dict": [(name, writer._describe(name, w)) for name, w in weights()]}
+        writer._named = weights
+        return writer
 
     def __call__(self, stream: BinaryIO) -> None:
         documents = {"tree": self._tree, "weights": self._weights}
@@ -55,11 +67,14 @@ class TreeWriter:
 
     def _add(self, leaf: Any, path: TreePath) -> Any:
         if id(leaf) not in self._nodes:
-            require_values(leaf, label(path))
             name = self._free_name(path)
-            add = self._add_weight if isinstance(leaf, CompressedWeight) else self._add_array
-            self._leaves[name], self._nodes[id(leaf)] = leaf, add(name, leaf)
+            self._leaves[name], self._nodes[id(leaf)] = leaf, self._describe(name, leaf)
         return self._nodes[id(leaf)]
+
+    def _describe(self, name: str, leaf: Any) -> Any:
+        require_values(leaf, name)
+        add = self._add_weight if isinstance(leaf, CompressedWeight) else self._add_array
+        return add(name, leaf)
 
     def _add_weight(self, name: str, weight: CompressedWeight) -> Any:
         self._weights[name] = Description.of(weight).to_json()
@@ -94,7 +109,7 @@ class TreeWriter:
         return name in self._specs or any(f"{name}.{part}" in self._specs for part in PARTS)
 
     def _arrays(self) -> Iterator[tuple[str, np.ndarray]]:
-        for name, leaf in self._leaves.items():
+        for name, leaf in self._named():
             if isinstance(leaf, CompressedWeight):
                 yield from ((f"{name}.{part}", a) for part, a in to_stored(leaf).items())
                 continue

@@ -5,12 +5,11 @@ import itertools
 import json
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 
 from viva_jax.checkpoints import exporting
 from viva_jax.checkpoints.atomic import Writer, write_files
@@ -18,7 +17,7 @@ from viva_jax.checkpoints.container import read_header
 from viva_jax.checkpoints.native import FORMAT, TreeWriter
 from viva_jax.checkpoints.saving import as_path
 from viva_jax.checkpoints.sources import CONFIG, INDEX, OWN_WEIGHTS, WEIGHTS, Source
-from viva_jax.models.config import EMBEDDING, HEAD, STAGES, Config, block_prefix
+from viva_jax.models.config import STAGES, Config, block_prefix
 from viva_jax.models.decoder import Decoder
 from viva_jax.weights.recipe import Recipe, encoding_of
 
@@ -38,9 +37,10 @@ def save(path: str | os.PathLike[str], model: Decoder) -> None:
     Raises:
         OSError: If the folder cannot be written, or holds a model that another tool wrote.
     """
-    folder, weights = check_destination(path), _weights_of(model)
-    config = _config_of(model, weights) | {"quantization_config": {"quant_method": FORMAT}}
-    _write(folder, OWN_WEIGHTS, TreeWriter(weights), config, _companions(model))
+    _require_decoder(model)
+    folder, writer = check_destination(path), TreeWriter.of_named(model.named_weights)
+    config = _config_of(model) | {"quantization_config": {"quant_method": FORMAT}}
+    _write(folder, OWN_WEIGHTS, writer, config, _companions(model))
 
 
 def export(
@@ -53,14 +53,19 @@ def export(
         OSError: As `save` does.
     """
     _require_format(format)
-    folder, weights = check_destination(path), _weights_of(model)
-    for name in weights.keys() - model.config.tensor_shapes().keys():
-        if jnp.any(weights.pop(name)):  # AutoGPTQ's zeros, which transformers has no place for
-            raise ValueError(f"cannot export {name}: the model's config has no place for it")
+    _require_decoder(model)
+    folder, expected = check_destination(path), model.config.tensor_shapes()
+
+    def weights() -> Iterator[tuple[str, Any]]:
+        for name, weight in model.named_weights():
+            if name in expected or not name.endswith(".bias"):
+                yield name, weight
+            elif jnp.any(weight):  # AutoGPTQ adds biases of zero, which can go
+                raise ValueError(f"cannot export {name}: the model's config has no place for it")
+
     writer = exporting.ExportWriter(weights)
-    _warn_unless_joinable(model.config, weights)
-    config = _config_of(model, weights) | writer.config()
-    _write(folder, WEIGHTS, writer, config, _companions(model))
+    _warn_unless_joinable(model.config, writer)
+    _write(folder, WEIGHTS, writer, _config_of(model) | writer.config(), _companions(model))
 
 
 def check_exportable(
@@ -99,19 +104,11 @@ def _require_format(format: str) -> None:
         raise ValueError(f"unknown export format {format!r}; choose {', '.join(EXPORT_FORMATS)}")
 
 
-def _warn_unless_joinable(config: Config, weights: Mapping[str, Any]) -> None:
+def _warn_unless_joinable(config: Config, writer: exporting.ExportWriter) -> None:
     """vLLM joins q, k and v, and gate and up, and keeps one scheme and NVFP4 scale for each."""
-
-    def shared(weight: Any) -> Any:
-        if not exporting.is_quantized(weight):
-            return None
-        factors = weight._channel_scales
-        factor = None if factors is None else np.asarray(factors).item(0)
-        return weight.format, weight.group_size, weight.symmetric, weight.input_format, factor
-
     for index, layers in itertools.product(range(config.num_hidden_layers), STAGES.values()):
         names = [block_prefix(index) + layer for layer in layers]
-        if len({shared(weights[f"{name}.weight"]) for name in names}) > 1:
+        if not writer.can_join(f"{name}.weight" for name in names):
             warnings.warn(
                 f"{', '.join(names)} differ in their recipe or their NVFP4 global scale; "
                 "transformers reads them exactly, but vLLM, which joins them, needs them alike",
@@ -127,17 +124,16 @@ def _is_export(file: Path) -> bool:
         return False
 
 
-def _weights_of(model: Decoder) -> dict[str, Any]:
+def _require_decoder(model: Decoder) -> None:
     if not isinstance(model, Decoder):
         raise TypeError(
             f"model must come from viva_jax.models.load, not be a {type(model).__name__}; "
             "viva_jax.save stores any other"
         )
-    return dict(model.named_weights())
 
 
-def _config_of(model: Decoder, weights: Mapping[str, Any]) -> dict[str, Any]:
-    tied, dtype = f"{HEAD}.weight" not in weights, weights[f"{EMBEDDING}.weight"].dtype.name
+def _config_of(model: Decoder) -> dict[str, Any]:
+    tied, dtype = model.lm_head is None, model.model.embed_tokens.embedding.get_value().dtype.name
     return dataclasses.replace(model.config, tie_word_embeddings=tied, dtype=dtype).to_dict()
 
 
