@@ -2,6 +2,7 @@
 
     python benchmarks/cpu.py                   # about two minutes on two cores
     python benchmarks/cpu.py --tokens 1 --shapes 576x1536 --recipes int4
+    python benchmarks/cpu.py --cpu-time        # processor time, for a busy machine
     python benchmarks/cpu.py --toy             # tiny shapes; the times mean nothing
 
 Each cell is the compressed time over that of a jitted `x @ w`, each the best of its rounds.
@@ -24,13 +25,12 @@ RECIPES = [*FORMATS, "2:4", *(f"{name}+2:4" for name in FORMATS)]
 dense_product = jax.jit(jnp.matmul)
 
 
-def seconds(function, *arguments):
-    start = time.perf_counter()
-    function(*arguments).block_until_ready()
-    return time.perf_counter() - start
+def ratio(x, dense, recipe, rounds, clock):
+    def seconds(function, *arguments):
+        start = clock()
+        function(*arguments).block_until_ready()
+        return clock() - start
 
-
-def ratio(x, dense, recipe, rounds):
     w = vj.compress(dense, recipe)
     y, expected = (
         np.asarray(a, "f") for a in (vj.linear(x, w), dense_product(x, vj.decompress(w)))
@@ -49,6 +49,7 @@ def main():
     parser.add_argument("--recipes", nargs="+", default=RECIPES)
     parser.add_argument("--tokens", type=int, default=512)
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--cpu-time", action="store_true")
     parser.add_argument("--toy", action="store_true")
     args = parser.parse_args()
     if args.toy:
@@ -65,9 +66,9 @@ def main():
             ]
     print(f"{args.tokens} tokens, JAX {jax.__version__}")
     print(f"{'':10}", *(f"{name:>19}" for name in operands))
-    worst = 0.0
+    clock, worst = time.process_time if args.cpu_time else time.perf_counter, 0.0
     for recipe in args.recipes:
-        ratios = [ratio(x, dense, recipe, args.rounds) for x, dense in operands.values()]
+        ratios = [ratio(x, dense, recipe, args.rounds, clock) for x, dense in operands.values()]
         print(f"{recipe:10}", *(f"{value:19.2f}" for value in ratios), flush=True)
         worst = max(worst, *ratios)
     print(f"worst: {worst:.2f}")

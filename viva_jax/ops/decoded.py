@@ -13,9 +13,9 @@ from viva_jax.weights.outputs import slice_tiles
 from viva_jax.weights.quantize import decompress
 from viva_jax.weights.weight import CompressedWeight
 
-# A CPU decodes this many weights at a time. Fresh pages for a whole large weight would cost
-# several times what decoding it does.
-_PANEL_ELEMENTS = 2**21
+# A CPU decodes this many weights at a time, so that they stay in its cache. Fresh pages for a
+# whole large weight would cost several times what decoding it does.
+_PANEL_ELEMENTS = 2**19
 _NARROWEST_PANEL = 128
 
 
