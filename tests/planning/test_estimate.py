@@ -21,8 +21,6 @@ CASES = {
 
 def test_nine_in_ten_measured_times_are_predicted_within_a_quarter(pytestconfig):
     path = pytestconfig.rootpath / "benchmarks/results/h100.json"
-    if not path.exists():
-        pytest.skip("needs the kernel benchmark's results")
     results, errors = json.loads(path.read_text()), []
     for point in results["times"]:
         if point["case"] in CASES:

@@ -15,7 +15,7 @@ from viva_jax.weights.checks import float_dtype
 from viva_jax.weights.recipe import Recipe
 from viva_jax.weights.weight import CompressedWeight, Encoding
 
-# Fitted to the kernel benchmark on an H100, and taken to hold for other cards.
+# Fitted to timings of the kernels on an H100, and taken to hold for other cards.
 BANDWIDTH_SHARE = 0.95
 DENSE_SHARE = 0.81
 SPARSE_SHARE = 0.63
