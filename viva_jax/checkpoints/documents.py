@@ -21,6 +21,7 @@ _KIND_NAMES = {
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 120
 _brief.maxlist = _brief.maxtuple = 8
+_brief.maxlevel = 2
 brief = _brief.repr
 
 

@@ -211,7 +211,8 @@ def _from_stored(stored: dict[str, jax.Array], description: Description) -> Comp
         if encoding.scale_dtype:
             scale_dtype = jnp.dtype(encoding.scale_dtype)
             arrays["scales"] = lax.bitcast_convert_type(arrays["scales"], scale_dtype)
-        return pack(Parts(**arrays | {"codes": codes[:rows]}, encoding=encoding))
+        arrays["codes"] = codes[:rows]
+        return pack(Parts(**arrays, encoding=encoding))
 
     weight = _each_matrix(restore, len(description.stack))(stored)
     return dataclasses.replace(weight, _axes=description.axes)
