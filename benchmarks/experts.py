@@ -28,7 +28,6 @@ STACKS = ((64, 2048, 1536), (8, 4096, 14336))
 RECIPES = {128: ("bfloat16", "int4", "int4+2:4"), 32768: ("bfloat16", "2:4")}
 # Rows, outputs and stages of the best tunings found of JAX's own kernel.
 PALLAS_TUNINGS = {128: ((64, 128, 4), (64, 64, 6)), 32768: ((128, 128, 4),)}
-SECONDS = 0.02
 
 
 def routings(rows, experts):
@@ -63,15 +62,19 @@ def measure(stack, rows, pool):
         count = timing.copy_count(timing.tree_bytes(w), rows)
         programs[name] = pool.submit(timing.lower_over(function, shapes, w, count).compile), count
     for routing, sizes in routings(rows, stack[0]).items():
-        timers = {"torch._grouped_mm": peers.grouped(sizes.tolist(), *stack[1:], SECONDS)}
+        timers = {
+            "torch._grouped_mm": peers.grouped(
+                sizes.tolist(), *stack[1:], timing.turn_seconds(rows, 0.02)
+            )
+        }
         for name, (future, count) in programs.items():
             w, program = calls[name][1], future.result()
             rotation = timing.Rotation((x, jnp.asarray(sizes, jnp.int32)), w, count)
             pairs = zip(as_torch(x).split(sizes.tolist()), as_torch(vj.decompress(w)), strict=True)
             answer = torch.cat([run @ expert for run, expert in pairs])
             peers.require_close(name, as_torch(rotation.run(program)), answer)
-            timers[name] = rotation.timer(program, SECONDS)
-        times = {name: round(time, 1) for name, time in timing.in_turns(timers, 7).items()}
+            timers[name] = rotation.timer(program, timing.turn_seconds(rows, 0.02))
+        times = {name: round(time, 1) for name, time in timing.in_turns(timers, 5).items()}
         yield {"stack": stack, "rows": rows, "routing": routing, "microseconds": times}
         torch.cuda.empty_cache()
 

@@ -170,9 +170,10 @@ class Shape:
                 timers[f"cuSPARSELt {kind}"] = peers.cusparselt(kind, *point)
         return timers | {"quantizing x": self.quantizing_timer(tokens, seconds)}
 
-    def measure(self, tokens, seconds):
+    def measure(self, tokens):
+        seconds = timing.turn_seconds(tokens, 0.01)
         timers = self.our_timers(tokens, seconds) | self.peer_timers(tokens, seconds)
-        for name, microseconds in timing.in_turns(timers, 5).items():
+        for name, microseconds in timing.in_turns(timers).items():
             record = {"case": name, "inputs": self.size[0], "outputs": self.size[1]}
             if name in self.cases:
                 record["bytes"] = timing.tree_bytes(self.packers[self.cases[name].recipe][1])
@@ -184,7 +185,6 @@ def main():
     parser.add_argument("--shape", nargs=2, type=int, action="append", metavar=("IN", "OUT"))
     parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES, metavar="CASE")
-    parser.add_argument("--seconds", type=float, default=0.012, help="of each of five turns")
     parser.add_argument("--out", type=Path, help="write the times here, and leave the docs alone")
     args = parser.parse_args()
     cases, start = {name: CASES[name] for name in args.cases}, time.time()
@@ -196,7 +196,7 @@ def main():
     while shapes:
         shape = shapes.pop(0)
         for tokens in args.tokens:
-            records = list(shape.measure(tokens, args.seconds))
+            records = list(shape.measure(tokens))
             times = "; ".join(f"{r['case']} {r['microseconds']:.1f}" for r in records)
             print(f"{time.time() - start:.0f} s, {tokens} x {shape.size}: {times}", flush=True)
             results["times"] += records

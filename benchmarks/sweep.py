@@ -87,7 +87,7 @@ def measure(job, path):
         rotation = timing.Rotation(operands._replace(weights=()), operands.weights, count, copy)
         errors = {t: float(check(rotation.run(run), *expected)) for t, run in programs.items()}
         timers = {
-            t: rotation.timer(run, 0.012 if trial.tokens > 1024 else 0.002)
+            t: rotation.timer(run, timing.turn_seconds(trial.tokens, 0.002))
             for t, run in programs.items()
         }
         for tuning, microseconds in timing.in_turns(timers).items():

@@ -18,8 +18,10 @@ def candidates(product: Product, card: Card) -> list[Tuning]:
     found: list[Tuning | None] = []
     if card.hopper:
         found += _hopper(product, card)
-        # The copy engine reads the short rows of a plain weight better than warps do.
-        if product.encoding is not None and rows_per_expert(product) <= 32:
+        # The copy engine reads the short rows of a plain weight better than warps do, and
+        # Hopper has sparse fp8 MMAs only for warpgroups: for warps ptxas emulates them.
+        slow = product.encoding is None or (product.sparse and product.kind == "e4m3")
+        if not slow and rows_per_expert(product) <= 32:
             found += _streaming(product, card)
     else:
         found += [*_streaming(product, card), *_tiled(product, card), _SMALLEST]
@@ -80,7 +82,10 @@ def _tiled(p: Product, card: Card) -> Iterator[Tuning | None]:
     for tokens, sums, (team, teams), blocks in itertools.product(
         _token_tiles(p, (32, 64, 96, 128)), (64, 128, 192), ((4, 1), (8, 1), (4, 2), (2, 4)), (1, 2)
     ):
-        tiles = min(p.tiles, 4, sums // (tokens // 2 * p.weights))
+        # Decoding takes registers too, and with most of them in sums a fourth tile spills.
+        tiles = min(
+            p.tiles, 4 if sums <= 128 else 3 // p.weights, sums // (tokens // 2 * p.weights)
+        )
         if tiles:
             tuning = WarpTuning(tokens, tiles, team, teams, 4, blocks)
             found = _deepest(p, tuning, card.shared_bytes)

@@ -29,6 +29,10 @@ CONSTANTS: dict[str, Constants] = json.loads(
 # A cluster lies within one group of SMs. Cards differ; these are among the least convenient.
 _SM_GROUPS = (18, 18, 18, 18, 16, 16, 16, 12)
 
+# Long products gain this much from sharing copies of x. It is within the noise of one timing, so
+# a fit does not find it, but it shows in the mean of many.
+_UNSHARED = 0.035
+
 
 def microseconds(product: Product, tuning: Tuning, card: Card) -> float:
     return predict(Load.of(product, tuning, card), CONSTANTS[tuning.name])
@@ -159,7 +163,8 @@ def _hopper(load: Load, t: HopperTuning, c: Constants) -> float:
     start = (
         c["start"] + c["cluster"] * (t.sharing > 1) + c["first_stage"] * (x_bytes + w_bytes) / 1e5
     )
-    return start + _soft_max(c["sharpness"], timed, powered, _reading(load, c))
+    time = start + _soft_max(c["sharpness"], timed, powered, _reading(load, c))
+    return time * (1 + _UNSHARED * (t.sharing == 1 and t.tokens >= 128) * min(1, time / 500))
 
 
 def _warp(load: Load, t: WarpTuning, c: Constants) -> float:

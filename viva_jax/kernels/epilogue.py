@@ -16,7 +16,7 @@ from viva_jax.kernels.ptx import memory, threads
 from viva_jax.kernels.ptx import numbers as f32
 from viva_jax.kernels.ptx.launch import Arguments
 from viva_jax.kernels.ptx.numbers import HALVES
-from viva_jax.kernels.ptx.program import Int, Value, advance, both
+from viva_jax.kernels.ptx.program import Int, Value, advance, both, select
 from viva_jax.kernels.schedule import Work
 from viva_jax.weights.layout import TILE
 
@@ -62,7 +62,24 @@ class Epilogue:
         return results
 
     def store(self, results: Sequence[Value], group: Int, where: Value | None = None) -> None:
-        """Writes the fragment of tokens `8 * group` and up, value by value."""
+        """Writes the fragment of tokens `8 * group` and up."""
+        p = self._product
+        by_rows = p.out_itemsize == 2 and p.outputs % 4 == 0 and p.tokens > 16
+        (self._store_rows if by_rows else self._store_values)(results, group, where)
+
+    def _store_rows(self, results: Sequence[Value], group: Int, where: Value | None) -> None:
+        """A quad writes a token's 16 outputs as one whole sector. That is worth a transpose."""
+        p, lane, half = self._product, threads.lane_index(), HALVES[self._product.out_dtype]
+        low, high = (threads.transpose(half.pack(*results[i : i + 2])) for i in (0, 2))
+        even = (lane % 2).equals(0)  # even lanes collect four of the low eight outputs
+        received = threads.shuffle_with_neighbour(select(even, high, low))
+        words = [select(even, low, received), select(even, received, high)]
+        row = self._work.first_row + lane // 4 + group * 8
+        output = self._tile * TILE + lane % 2 * 8 + (lane & 2) * 2
+        address = advance(self._args.pointer("y"), row, 2 * p.outputs) + output * 2
+        memory.store(address, words, 8, both(row < self._work.end_row, output < p.outputs, where))
+
+    def _store_values(self, results: Sequence[Value], group: Int, where: Value | None) -> None:
         p, size = self._product, self._product.out_itemsize
         row = self._work.first_row + threads.lane_index() % 4 * 2 + group * 8
         corner = advance(self._args.pointer("y"), row, p.outputs * size) + self._output(0) * size

@@ -27,6 +27,11 @@ def copy_count(weight_bytes: int, tokens: int) -> int:
     return int(min(32, max(4, ROTATED_BYTES // weight_bytes)))
 
 
+def turn_seconds(tokens: int, shortest: float) -> float:
+    """Large products reach the card's power limit, and the clock needs time to settle there."""
+    return 0.1 if tokens >= 1024 else shortest
+
+
 def tree_bytes(tree: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
@@ -81,7 +86,7 @@ class Rotation:
                 return (time.perf_counter() - start) / repeats
             return float(np.median(jax.device_get(readings))) / 1e9
 
-        repeats = min(16, max(1, round(seconds / measure(1))))
+        repeats = min(256, max(1, round(seconds / measure(1))))
         return lambda: measure(repeats) / len(self._calls) * 1e6
 
 

@@ -77,4 +77,4 @@ def _timer(function: Callable[..., jax.Array], x: jax.Array, weight: object) -> 
     on_cpu = jax.default_backend() == "cpu"  # where a product is slow, and so one is enough
     count = 1 if on_cpu else timing.copy_count(timing.tree_bytes(weight), len(x))
     program = timing.lower_over(function, x, weight, count).compile()
-    return timing.Rotation(x, weight, count).timer(program)
+    return timing.Rotation(x, weight, count).timer(program, timing.turn_seconds(len(x), 0.02))

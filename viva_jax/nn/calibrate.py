@@ -64,8 +64,8 @@ def remark(error: float, plain_error: float, note: str | None) -> str:
 def _compressed(layer: Layer, recipe: Recipe, kernel: jax.Array, statistics: Statistics) -> Result:
     weight, outcome = compress_with_outcome(kernel, recipe, statistics, **_place(layer))
     assert outcome is not None
-    errors = (float(np.max(error)) for error in (outcome.error, outcome.plain_error))
-    return layer.path, weight, remark(*errors, note=describe(outcome, layer.matrix_shape[-2]))
+    error, plain_error = float(np.max(outcome.error)), float(np.max(outcome.plain_error))
+    return layer.path, weight, remark(error, plain_error, describe(outcome, layer.matrix_shape[-2]))
 
 
 def _place(layer: Layer) -> dict[str, Any]:

@@ -31,6 +31,16 @@ def shuffle_up(value: Value, distance: int) -> Value:
     return select(lane_index() >= distance, op("shfl.sync.up.b32", value, distance, 0, -1), 0)
 
 
+def shuffle_with_neighbour(value: Value) -> Value:
+    """Each even lane swaps values with the next."""
+    return op("shfl.sync.bfly.b32", value, 1, 31, -1)
+
+
+def transpose(pairs: Value) -> Value:
+    """Transposes the 8 x 8 matrix of 16-bit values that a warp holds, two to a lane."""
+    return op("movmatrix.sync.aligned.m8n8.trans.b16", pairs)
+
+
 def count_lanes(condition: Value) -> Value:
     return op("popc.b32", op("vote.sync.ballot.b32", condition, -1))
 

@@ -1,0 +1,37 @@
+"""The layers of docs/architecture.md."""
+
+import ast
+from pathlib import Path
+
+import viva_jax
+
+LAYERS = [
+    ["extras", "tables", "formats", "hardware"],
+    ["weights"],
+    ["kernels"],
+    ["ops"],
+    ["calibration", "checkpoints", "streaming", "planning", "measuring"],
+    ["nn", "linen", "training"],
+    ["models"],
+    ["cli", "__init__", "__main__"],
+]
+HEIGHTS = {room: height for height, rooms in enumerate(LAYERS) for room in rooms}
+
+
+def imported_rooms(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        if isinstance(node, ast.ImportFrom):
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+        yield from (name.split(".")[1] for name in names if name.startswith("viva_jax."))
+
+
+def test_imports_never_point_up():
+    root = Path(viva_jax.__file__).parent
+    upward = [
+        (str(path.relative_to(root)), room)
+        for path in root.rglob("*.py")
+        for room in imported_rooms(path)
+        if HEIGHTS[room] > HEIGHTS[path.relative_to(root).parts[0].removesuffix(".py")]
+    ]
+    assert upward == []
