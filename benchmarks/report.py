@@ -132,7 +132,8 @@ def shortfalls(points):
             ratios = [row.ratio(point) for point in points.get(tokens, [])]
             if ratios and (geometric_mean(ratios) < goal or min(ratios) < 0.85 * goal):
                 listed = ", ".join(f"{ratio:.2f}" for ratio in ratios)
-                yield f"{row.case}, {tokens} tokens: {geometric_mean(ratios):.3f} for {goal:.2f} ({listed})"
+                mean = geometric_mean(ratios)
+                yield f"{row.case}, {tokens} tokens: {mean:.3f} for {goal:.2f} ({listed})"
 
 
 def expert_table(records):
