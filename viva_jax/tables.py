@@ -16,9 +16,16 @@ def text_table(rows: Sequence[Sequence[str]], sides: str, notes: Sequence[str] =
 
 def html_table(rows: Sequence[Sequence[str]], notes: Sequence[str] = ()) -> str:
     """The same table, with each note as a paragraph below it."""
+    # Notebooks align cells to the right, which suits numbers only.
+    styles = [
+        ' style="text-align: left"' if any(cell[:1].isalpha() for cell in column[1:]) else ""
+        for column in zip(*rows, strict=True)
+    ]
 
-    def tagged(tag: str, texts: Sequence[str]) -> str:
-        return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)
+    def line(tag: str, row: Sequence[str]) -> str:
+        cells = (f"<{tag}{s}>{html.escape(c)}</{tag}>" for c, s in zip(row, styles, strict=True))
+        return f"<tr>{''.join(cells)}</tr>"
 
-    body = "".join(f"<tr>{tagged('td' if i else 'th', row)}</tr>" for i, row in enumerate(rows))
-    return f"<table>{body}</table>{tagged('p', notes)}"
+    body = "".join(line("td", row) for row in rows[1:])
+    below = "".join(f"<p>{html.escape(note)}</p>" for note in notes)
+    return f"<table><thead>{line('th', rows[0])}</thead><tbody>{body}</tbody></table>{below}"

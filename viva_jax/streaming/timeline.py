@@ -95,6 +95,7 @@ class Timeline:
                     [((s.start - origin) * 1e3, (s.end - s.start) * 1e3) for s in spans],
                     (place - 0.4 + lane * height, height),
                     facecolors=[f"C{span.chunk % 10}" for span in spans],
+                    edgecolor="face",  # or a span shorter than a pixel would vanish
                 )
         several = len({device for _, device in rows}) > 1
         axes.set_yticks(range(len(rows)), [f"{s} {d}" if several else s for s, d in rows])
