@@ -6,7 +6,7 @@ from pathlib import Path
 import viva_jax
 
 LAYERS = [
-    ["extras", "tables", "formats", "hardware"],
+    ["arguments", "extras", "tables", "formats", "hardware"],
     ["weights"],
     ["kernels"],
     ["ops"],
@@ -23,7 +23,10 @@ def imported_rooms(path):
         names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
         if isinstance(node, ast.ImportFrom):
             names = [f"{node.module}.{alias.name}" for alias in node.names]
-        yield from (name.split(".")[1] for name in names if name.startswith("viva_jax."))
+        for package, _, rest in (name.partition(".") for name in names):
+            if package == "viva_jax":
+                room = rest.partition(".")[0]
+                yield room if room in HEIGHTS else "__init__"
 
 
 def test_imports_never_point_up():

@@ -77,3 +77,12 @@ def test_a_tripled_perplexity_is_a_wreck(after, wrecked):
 def test_too_little_or_too_much_text_is_refused(setup, text, options, message):
     with pytest.raises(ValueError, match=message):
         vj.models.perplexity(setup[0], text, tokenizer=setup[1], **options)
+
+
+def test_a_name_in_place_of_a_model_or_a_tokenizer_is_refused(setup):
+    model, _ = setup
+    for function in (vj.models.perplexity, vj.models.generate):
+        with pytest.raises(TypeError, match=r"model must come from viva_jax\.models\.load"):
+            function("a/name", [1, 2])
+        with pytest.raises(TypeError, match=r"load_tokenizer\(...\), not 'a/name'"):
+            function(model, TEXT, tokenizer="a/name")

@@ -13,6 +13,7 @@ import viva_jax as vj
 from tests.nn.stock import EXACT, IDS, Holder, Transformer, X, call, close, normal, options
 from viva_jax.nn import editing, products
 from viva_jax.nn.finding import find_layers
+from viva_jax.nn.observing import observe
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 
@@ -251,7 +252,7 @@ def test_observers_learn_which_matrix_of_a_stack_an_input_meets():
     def observer(path, x, index, group_sizes):
         jax.debug.callback(lambda x, index: seen.append((path, int(index), x.shape)), x, index)
 
-    call(editing.observe(Transformer(), observer, ["blocks/attention/out"]), IDS)
+    call(observe(Transformer(), observer, ["blocks/attention/out"]), IDS)
     jax.effects_barrier()
     assert sorted(seen) == [("blocks/attention/out", i, (10, 64)) for i in (0, 1)]
 

@@ -52,6 +52,9 @@ def test_the_bottleneck_follows_the_size(shape, tokens, bottleneck):
         ("w8a8+2:4", {}, 1248),
         (FP8_INPUTS, {}, 312),  # the A100 has no fp8 tensor cores
         ("2:4", {"dtype": "float32"}, 19.5),  # the kernels do not take float32
+        ("float32", {}, 19.5),
+        ("float16", {}, 312),
+        ("float16", {"dtype": "bfloat16"}, 19.5),  # `linear` promotes the two
     ],
 )
 def test_the_peak_is_that_of_the_instructions_that_run(recipe, options, teraflops):
@@ -65,7 +68,7 @@ def test_the_peak_is_that_of_the_instructions_that_run(recipe, options, teraflop
         ((0, 4096), {}, ValueError, "both positive"),
         (SHAPE, {"tokens": 0}, ValueError, "tokens must be at least 1"),
         (SHAPE, {"tokens": 1.5}, TypeError, "tokens must be an integer"),
-        (SHAPE, {"dtype": "int8"}, TypeError, "dtype int8"),
+        (SHAPE, {"dtype": "int8"}, TypeError, "dtype is int8"),
     ],
 )
 def test_a_wrong_call_is_refused(shape, options, error, message):

@@ -51,13 +51,3 @@ def dense_entry(tensor: Tensor, *, transpose: bool = False) -> Entry:
     if transpose:  # a view: `device_put` transposes faster than NumPy
         return Entry(shape[::-1], dtype, (tensor,), lambda: tensor.read().T, transposed=True)
     return Entry(shape, dtype, (tensor,), tensor.read)
-
-
-def describe(encoding: Encoding) -> str:
-    """Such as "int4+2:4, groups of 128"."""
-    facts = ["+".join(filter(None, (encoding.format, encoding.sparsity)))]
-    if encoding.group_size:
-        facts.append(f"groups of {encoding.group_size}")
-    if encoding.input_format:
-        facts.append(f"{encoding.input_format} inputs")
-    return ", ".join(facts)

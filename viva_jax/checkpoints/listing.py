@@ -4,7 +4,7 @@ import dataclasses
 import os
 import re
 
-from viva_jax.checkpoints.entries import Entry, describe
+from viva_jax.checkpoints.entries import Entry
 from viva_jax.checkpoints.reader import Checkpoint
 from viva_jax.hardware.units import format_bytes
 from viva_jax.tables import html_table, text_table
@@ -68,7 +68,7 @@ def inspect(source: str | os.PathLike[str], *, revision: str | None = None) -> L
 
 
 def _row(name: str, entry: Entry) -> Row:
-    format = str(entry.dtype) if entry.encoding is None else describe(entry.encoding)
+    format = str(entry.dtype) if entry.encoding is None else entry.encoding.describe()
     if entry.encoding is not None and entry.encoding.format is None:
         format = f"{entry.dtype}+{format}"
     return Row(name, format, entry.shape, str(entry.dtype), entry.nbytes)

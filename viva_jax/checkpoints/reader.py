@@ -18,10 +18,11 @@ from viva_jax.checkpoints.native import SavedTree, is_native
 from viva_jax.checkpoints.placement import Placement, place
 from viva_jax.checkpoints.sources import CONFIG, Source
 from viva_jax.checkpoints.trees import label
+from viva_jax.weights.checks import read_dtype
 from viva_jax.weights.parts import pack, unpack
 from viva_jax.weights.recipe import Recipe
 from viva_jax.weights.slabs import compress_in_slabs
-from viva_jax.weights.weight import FLOAT_DTYPES, CompressedWeight
+from viva_jax.weights.weight import CompressedWeight
 
 
 class Checkpoint:
@@ -66,9 +67,7 @@ class Checkpoint:
         entry = self.entries[name]
         if dtype is None or dtype == entry.dtype or not jnp.issubdtype(entry.dtype, jnp.floating):
             return place(entry.fetch, sharding, name)
-        target = jnp.dtype(dtype)
-        if target.name not in FLOAT_DTYPES:
-            raise TypeError(f"dtype must be one of {', '.join(FLOAT_DTYPES)}, not {target}")
+        target = read_dtype("dtype", dtype)
         if entry.compressed:
             return place(lambda: _with_dtype(entry.fetch(), target), sharding, name)
         return jnp.asarray(place(entry.fetch, sharding, name), target)

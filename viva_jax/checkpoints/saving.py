@@ -9,7 +9,7 @@ from typing import Any
 from viva_jax.checkpoints.atomic import write_files
 from viva_jax.checkpoints.container import read_header
 from viva_jax.checkpoints.documents import brief
-from viva_jax.checkpoints.entries import Entry, describe
+from viva_jax.checkpoints.entries import Entry
 from viva_jax.checkpoints.native import SavedTree, TreeWriter, is_native
 from viva_jax.checkpoints.placement import Placement, place, sharding_of
 from viva_jax.checkpoints.sources import OWN_WEIGHTS
@@ -107,7 +107,7 @@ def _facts(leaf: Any) -> tuple[tuple[int, ...] | None, str]:
     if isinstance(leaf, Entry | CompressedWeight):
         encoding = leaf.encoding if isinstance(leaf, Entry) else leaf._encoding
         axes = leaf.axes if isinstance(leaf, Entry) else leaf._axes
-        kind = f" in {describe(encoding)}" if encoding else ""
+        kind = f" in {encoding.describe()}" if encoding else ""
         kind += f" along {axes}" if axes != type(axes)() else ""
         return leaf.shape, f"{leaf.dtype}{list(leaf.shape)}{kind}"
     if hasattr(leaf, "shape") and hasattr(leaf, "dtype"):

@@ -19,7 +19,7 @@ from viva_jax.checkpoints.documents import Fields, brief
 from viva_jax.checkpoints.entries import Entry
 from viva_jax.formats.catalog import FORMATS, INPUT_FORMATS
 from viva_jax.weights.axes import Axes
-from viva_jax.weights.parts import Parts, _gather_kept, _scatter_kept, pack, pad_to, unpack
+from viva_jax.weights.parts import Parts, gather_kept, pack, pad_to, scatter_kept, unpack
 from viva_jax.weights.weight import FLOAT_DTYPES, CompressedWeight, Encoding
 
 PARTS = ("codes", "places", "scales", "zeros", "channel_scales", "permutation", "input_scales")
@@ -185,7 +185,7 @@ def _to_stored(weight: CompressedWeight, description: Description) -> dict[str, 
         parts = unpack(matrix)
         stored = {name: getattr(parts, name) for name in description.parts if name != "places"}
         if parts.mask is not None:
-            kept, places = _gather_kept(pad_to(_bits(parts.codes), 4), pad_to(parts.mask, 4))
+            kept, places = gather_kept(pad_to(_bits(parts.codes), 4), pad_to(parts.mask, 4))
             stored["codes"] = lax.bitcast_convert_type(kept, parts.codes.dtype)
             stored["places"] = join_nibbles(places)
         if description.four_bit:
@@ -206,7 +206,7 @@ def _from_stored(stored: dict[str, jax.Array], description: Description) -> Comp
         codes = _split_nibbles(matrix["codes"]) if description.four_bit else matrix["codes"]
         if encoding.sparsity:
             places = _split_nibbles(arrays.pop("places"))[: len(codes) // 2]
-            bits, mask = _scatter_kept(_bits(codes), places)
+            bits, mask = scatter_kept(_bits(codes), places)
             codes, arrays["mask"] = lax.bitcast_convert_type(bits, codes.dtype), mask[:rows]
         if encoding.scale_dtype:
             scale_dtype = jnp.dtype(encoding.scale_dtype)

@@ -33,6 +33,7 @@ from viva_jax.weights.rules import Rules
 distilling = import_extra("viva_jax.models.distilling", "models")
 evaluation = import_extra("viva_jax.models.evaluation", "models")
 saving = import_extra("viva_jax.models.saving", "models")
+windowing = import_extra("viva_jax.models.windows", "models")
 
 DEFAULT_RECIPES = ("int8", "int4")
 # A dense model that would take more of the device than this stays on the host.
@@ -56,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--windows",
         type=options.at_least(1),
-        default=evaluation.WINDOWS,
+        default=windowing.WINDOWS,
         metavar="N",
         help="windows to measure on (default: %(default)s)",
     )
@@ -64,8 +65,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--window-size",
         type=options.at_least(2),
         metavar="N",
-        help=f"tokens in a window (default: {evaluation.WINDOW_SIZE}, or "
-        f"{evaluation.SAMPLED_WINDOW_SIZE} when measuring on sampled text)",
+        help=f"tokens in a window (default: {windowing.WINDOW_SIZE}, or "
+        f"{windowing.SAMPLED_WINDOW_SIZE} when measuring on sampled text)",
     )
 
     group = parser.add_argument_group("calibration")
@@ -81,7 +82,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--calibration-windows",
         type=options.at_least(1),
         metavar="N",
-        help="windows to calibrate on (default: 32)",
+        help=f"windows to calibrate on (default: {windowing.CALIBRATION_WINDOWS})",
     )
     group.add_argument(
         "--bits",
@@ -129,7 +130,7 @@ def run(args: argparse.Namespace) -> None:
             original = vj.models.load(args.model, **loading, progress=progress)
         calibration = _calibration(args, original, progress) if any(calibrates) else {}
         if windows is None:
-            windows = evaluation.sample_windows(
+            windows = windowing.sample_windows(
                 original, count=args.windows, size=args.window_size, progress=progress
             )
         baseline, bytes_before = evaluation.Baseline(original, windows, progress), original.nbytes
@@ -210,11 +211,11 @@ def _check_against(config: Config, args: argparse.Namespace, recipes: list[Rules
 
 
 def _text_windows(args: argparse.Namespace, config: Config) -> Any:
-    size = args.window_size or evaluation.WINDOW_SIZE
+    size = args.window_size or windowing.WINDOW_SIZE
     require_context(config, size)
     text = read_text(args.text)
     tokenizer = vj.models.load_tokenizer(args.model, revision=args.revision)
-    return evaluation.token_windows(tokenizer, text, count=args.windows, size=size, name=args.text)
+    return windowing.token_windows(tokenizer, text, count=args.windows, size=size, name=args.text)
 
 
 def _where_it_fits(config: Config, dtype: str | None) -> contextlib.AbstractContextManager[Any]:

@@ -45,7 +45,8 @@ def search_grid(
         new = attempt(stretch)
         return jax.tree.map(lambda a, b: jnp.where(new[0] < best[0], a, b), new, best), None
 
-    (_, grid), _ = lax.scan(keep_better, attempt(jnp.float32(1)), _stretches(format, symmetric))
+    stretches = jnp.asarray(_stretches(format, symmetric))
+    (_, grid), _ = lax.scan(keep_better, attempt(jnp.float32(1)), stretches)
     return grid._replace(channel_scales=channel_scales)
 
 

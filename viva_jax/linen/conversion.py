@@ -12,6 +12,7 @@ from viva_jax.linen import editing
 from viva_jax.linen.finding import find_layers
 from viva_jax.linen.variables import boxed, flat_weights, unboxed, with_weights
 from viva_jax.nn import selection
+from viva_jax.nn.calibrate import calibrate
 from viva_jax.nn.conversion import layer_options
 from viva_jax.nn.report import Summary, compute_notes, row_of
 from viva_jax.nn.selection import Job, Result
@@ -72,14 +73,12 @@ def compress(
         watched = editing.observe(model, layers, observer, paths)
         return functools.partial(watched.apply, with_weights(variables, weights), **kwargs)
 
-    def calibrate(jobs: list[Job]) -> Iterable[Result]:
-        from viva_jax.nn.calibrate import calibrate
-
+    def calibrated(jobs: list[Job]) -> Iterable[Result]:
         assert calibration is not None
         return calibrate(observed, jobs, calibration)
 
     rows = {path: row_of(layer, note=skipped.get(path)) for path, layer in by_path.items()}
-    for path, weight, note in selection.compress_jobs(jobs, calibrate):
+    for path, weight, note in selection.compress_jobs(jobs, calibrated):
         layer = by_path[path]
         original = layer.kernel if report else None
         key = tuple(layer.paths[0].split("/"))

@@ -16,8 +16,8 @@ from jax.typing import DTypeLike
 from viva_jax.linen import layers as own
 from viva_jax.linen.variables import COMPRESSED, boxed, flat_weights, unboxed, with_weights
 from viva_jax.nn import contraction, products
-from viva_jax.nn.editing import Observed, Observer
 from viva_jax.nn.finding import Layer
+from viva_jax.nn.observing import Observed, Observer
 from viva_jax.nn.products import TABLE_AXES, Kernel
 
 _METHODS = {
@@ -153,7 +153,7 @@ def converted(model: Any, conversion: Conversion) -> Any:
 def observe(
     model: Any, layers: Sequence[Layer], observer: Observer, paths: Collection[str] | None = None
 ) -> Any:
-    """The twin of `nn.editing.observe`; run the result with `apply`."""
+    """The twin of `nn.observing.observe`; run the result with `apply`."""
 
     def wrapper(layer: Layer) -> Wrapper:
         return lambda _, kernel: Observed.of(layer, kernel, observer)

@@ -17,6 +17,7 @@ from viva_jax.kernels.describe import describe
 from viva_jax.kernels.run import Tuning, run_product
 from viva_jax.ops import operands
 from viva_jax.ops.options import read_options
+from viva_jax.weights.leaves import is_traced, tree_bytes
 from viva_jax.weights.weight import CompressedWeight
 
 
@@ -65,7 +66,7 @@ def autotune(
     if isinstance(candidates, bool) or not isinstance(candidates, int) or candidates < 1:
         raise ValueError(f"candidates must be a positive integer, not {candidates!r}")
     rows, weight = operands.operand(x, "x"), operands.weight_operand(w, "w")
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((rows, weight))):
+    if is_traced((rows, weight)):
         raise TypeError("autotune runs kernels to time them, so call it outside jit")
     *stack, inputs, _ = operands.matrix_shape(weight)
     operands.require_stack_rank(weight, "w", min(1, len(stack)))
@@ -84,7 +85,7 @@ def autotune(
     sizes = None
     if stack:
         sizes = jnp.asarray(np.bincount(np.arange(len(rows)) % stack[0], None, stack[0]), jnp.int32)
-    given, count = (rows, sizes), timing.copy_count(timing.tree_bytes(weights), len(rows))
+    given, count = (rows, sizes), timing.copy_count(tree_bytes(weights), len(rows))
 
     def kernel(tuning: Tuning, given: Any, weights: Any) -> jax.Array:
         return run_product(product, tuning, card, given[0], weights, None, given[1])

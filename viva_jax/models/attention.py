@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from viva_jax.models.config import Config
+from viva_jax.ops.decoded import precision_for
 
 Rotation = tuple[jax.Array, jax.Array]
 
@@ -58,9 +59,7 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> jax.
     """Returns `[batch, length, heads * head_dim]`; `visible` is bool `[batch, length, keys]`."""
     batch, heads, length, width = q.shape
     grouped = q.reshape(batch, k.shape[1], -1, length, width)
-    # Float32 keeps its accuracy on a GPU, as it does in the linear layers.
-    exact = q.dtype == jnp.float32 and jax.config.jax_default_matmul_precision is None
-    einsum = functools.partial(jnp.einsum, precision="highest" if exact else None)
+    einsum = functools.partial(jnp.einsum, precision=precision_for(q))
     scores = einsum("bhgqd,bhkd->bhgqk", grouped, k, preferred_element_type=jnp.float32)
     # A finite floor keeps the rows of padding, which see nothing, free of NaN.
     scores = jnp.where(visible[:, None, None], scores * width**-0.5, -1e30)

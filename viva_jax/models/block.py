@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-import viva_jax as vj
 from viva_jax.models.attention import causal_attention
 from viva_jax.models.config import BLOCK_NORMS, STAGES, Config
+from viva_jax.ops.linear import linear
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -59,7 +59,7 @@ def block_with_inputs(
     def project(stage: str, x: jax.Array) -> jax.Array:
         inputs[stage] = x
         outputs = [
-            vj.linear(x, weights[f"{name}.weight"], weights.get(f"{name}.bias"))
+            linear(x, weights[f"{name}.weight"], weights.get(f"{name}.bias"))
             for name in STAGES[stage]
         ]
         if stage == "gate_up":

@@ -18,14 +18,18 @@ from viva_jax.calibration.methods import dense_weight, plain
 from viva_jax.calibration.products import rough_dot
 from viva_jax.formats.catalog import FORMATS
 from viva_jax.models.block import rms_norm
-from viva_jax.models.config import STAGES, Config, block_prefix
-from viva_jax.models.decoder import Decoder
-from viva_jax.models.distilling import head_of
-from viva_jax.models.pipeline import (
+from viva_jax.models.config import (
     HEAD_WEIGHT,
     NORM,
+    STAGES,
     TABLE,
+    Config,
     block_config,
+    block_prefix,
+)
+from viva_jax.models.decoder import Decoder, require_decoder
+from viva_jax.models.distilling import head_of
+from viva_jax.models.pipeline import (
     embed,
     on_device,
     with_head,
@@ -80,6 +84,7 @@ def allocate_bits(
     Raises:
         ValueError: If even the smallest formats take more than `bits`.
     """
+    require_decoder(model)
     if isinstance(bits, bool) or not isinstance(bits, numbers.Real):
         raise TypeError(f"bits must be a number such as 4.5, not {bits!r}")
     recipes = tensor_recipes(model.config, recipe)

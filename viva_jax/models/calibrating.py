@@ -7,10 +7,10 @@ from typing import Any
 
 from jax.typing import ArrayLike
 
+from viva_jax.arguments import read_count
 from viva_jax.models.blockwise import Part
 from viva_jax.models.budget import allocate_bits
-from viva_jax.models.checks import require_count
-from viva_jax.models.decoder import Decoder
+from viva_jax.models.decoder import Decoder, require_decoder
 from viva_jax.models.distilling import distill_tensors
 from viva_jax.models.pipeline import calibrate_tensors, require_calibratable, with_head
 from viva_jax.models.progress import Progress, quiet
@@ -61,12 +61,8 @@ def calibrate(
         ValueError: If a method does not suit its recipe, a layer is compressed already, or
             calibration meets a value that is not finite.
     """
-    if not isinstance(model, Decoder):
-        raise TypeError(
-            f"model must come from viva_jax.models.load, not be a {type(model).__name__}; "
-            "viva_jax.nn.compress calibrates other models"
-        )
-    require_count("distill, a number of steps,", distill, least=0)
+    require_decoder(model, advice="viva_jax.nn.compress calibrates other models")
+    read_count("distill, a number of steps,", distill, least=0)
     progress, recipes = progress or quiet, tensor_recipes(model.config, recipe)
     tensors = with_head(model.tensors(), recipes)
     require_calibratable(tensors, recipes)

@@ -1,6 +1,5 @@
-"""Checks on token ids, counts and tensors, against a decoder's config."""
+"""Checks on token ids, lengths and tensors, against a decoder's config."""
 
-import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,14 +9,6 @@ import numpy as np
 
 from viva_jax.models.config import Config
 from viva_jax.weights.weight import FLOAT_DTYPES
-
-
-def require_count(name: str, value: Any, *, least: int = 1) -> None:
-    """Refuses anything but an integer from `least` up."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    if int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}")
 
 
 def require_context(config: Config, window_size: int) -> None:

@@ -17,7 +17,7 @@ ROPE_FIELDS = {
 EMBEDDING = "model.embed_tokens"
 FINAL_NORM = "model.norm"
 HEAD = "lm_head"
-TABLE, HEAD_WEIGHT = f"{EMBEDDING}.weight", f"{HEAD}.weight"
+TABLE, NORM, HEAD_WEIGHT = (f"{name}.weight" for name in (EMBEDDING, FINAL_NORM, HEAD))
 BLOCK_NORMS = ("input_layernorm", "post_attention_layernorm")
 # A block's linear layers in the order in which they run. Those in one stage share their input.
 STAGES = {
@@ -139,7 +139,7 @@ class Config:
         block = self.block_shapes()
         for index in range(self.num_hidden_layers):
             shapes |= {block_prefix(index) + name: shape for name, shape in block.items()}
-        shapes[f"{FINAL_NORM}.weight"] = (self.hidden_size,)
+        shapes[NORM] = (self.hidden_size,)
         if not self.tie_word_embeddings:
             shapes[HEAD_WEIGHT] = (self.hidden_size, self.vocab_size)
         return shapes
@@ -153,6 +153,11 @@ class Config:
 def block_prefix(index: int) -> str:
     """What the names of a block's tensors start with."""
     return f"model.layers.{index}."
+
+
+def block_config(config: Config) -> Config:
+    """Blocks are alike whether the head is tied or not, and so share their compiled programs."""
+    return dataclasses.replace(config, tie_word_embeddings=False)
 
 
 def _require_known_type(model_type: Any) -> None:

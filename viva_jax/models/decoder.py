@@ -15,18 +15,20 @@ from viva_jax.models.checks import float_dtype, require_tensors, token_array
 from viva_jax.models.config import (
     BLOCK_NORMS,
     EMBEDDING,
-    FINAL_NORM,
     HEAD,
     HEAD_WEIGHT,
+    NORM,
     TABLE,
     Config,
+    block_config,
     block_prefix,
 )
-from viva_jax.models.layers import Block, RMSNorm, embed_of, evaluate, linear_of
+from viva_jax.models.layers import Block, RMSNorm, embed_of, linear_of
 from viva_jax.models.rules import tensor_recipes
 from viva_jax.nn import products
 from viva_jax.nn.layers import Embed, Linear
 from viva_jax.nn.variables import Compressed
+from viva_jax.weights.leaves import evaluate, tree_bytes
 from viva_jax.weights.quantize import decompress
 from viva_jax.weights.recipe import Recipe
 from viva_jax.weights.rules import RecipeSpec
@@ -84,7 +86,7 @@ class Decoder(nnx.Module):
     @property
     def nbytes(self) -> int:
         """The bytes that the device holds for the weights."""
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+        return tree_bytes(self)
 
     def embed(self, ids: ArrayLike) -> jax.Array:
         return self.model.embed_tokens(jnp.asarray(ids)).astype(self.dtype)
@@ -116,7 +118,7 @@ class Decoder(nnx.Module):
                 yield from _linear_weights(f"{prefix}self_attn.{name}", layer)
             for name in ("gate_proj", "up_proj", "down_proj"):
                 yield from _linear_weights(f"{prefix}mlp.{name}", getattr(block.mlp, name))
-        yield f"{FINAL_NORM}.weight", self.model.norm.scale.get_value()
+        yield NORM, self.model.norm.scale.get_value()
         if self.lm_head is not None:
             yield from _linear_weights(HEAD, self.lm_head)
 
@@ -158,14 +160,13 @@ class Body(nnx.Module):
         def tensor(index: int, name: str) -> Any:
             return tensors.get(block_prefix(index) + name)
 
-        # Blocks are alike whether the head is tied or not, and so share their compiled programs.
-        config = dataclasses.replace(config, tie_word_embeddings=False)
+        config = block_config(config)
         self.embed_tokens = embed_of(table)
         self.layers = nnx.List(
             Block(config, functools.partial(tensor, index), **options)
             for index in range(config.num_hidden_layers)
         )
-        self.norm = RMSNorm(tensors[f"{FINAL_NORM}.weight"], config.rms_norm_eps)
+        self.norm = RMSNorm(tensors[NORM], config.rms_norm_eps)
 
 
 class Output(nnx.Module):
@@ -184,6 +185,13 @@ class Output(nnx.Module):
             out_dtype=jnp.float32,
             backend=self.head.backend,
         )
+
+
+def require_decoder(model: Any, name: str = "model", advice: str | None = None) -> None:
+    """Refuses any other kind of model."""
+    if not isinstance(model, Decoder):
+        problem = f"{name} must come from viva_jax.models.load, not be a {type(model).__name__}"
+        raise TypeError(f"{problem}; {advice}" if advice else problem)
 
 
 def on_cpu() -> bool:

@@ -10,19 +10,17 @@ import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 
-from viva_jax.models.checks import require_context, require_count, token_array
-from viva_jax.models.decoder import Decoder, Output
-from viva_jax.models.decoding import token_blocks
+from viva_jax.models.checks import require_context, token_array
+from viva_jax.models.decoder import Decoder, Output, require_decoder
 from viva_jax.models.layers import Block
 from viva_jax.models.progress import Progress, quiet
-from viva_jax.models.sampling import make_sampler
 from viva_jax.models.tokenizer import Tokenizer
+from viva_jax.models.windows import WINDOW_SIZE, WINDOWS, sample_windows, token_windows
 from viva_jax.nn.layers import Linear
 from viva_jax.nn.products import choose_compute_dtype
 from viva_jax.ops.choice import Explanation
 from viva_jax.ops.explain import explain
 
-WINDOWS, WINDOW_SIZE, SAMPLED_WINDOW_SIZE = 16, 512, 128
 WRECKED_RATIO = 3.0
 # The most tokens that go through a block at once, and the most whose logits exist at once.
 BATCH_TOKENS, LOGIT_TOKENS = 2048, 512
@@ -75,6 +73,7 @@ def perplexity(
     Raises:
         ValueError: If the text is too short.
     """
+    require_decoder(model)
     ids = _windows_of(model, text, tokenizer, windows, window_size)
     return Baseline(model, ids).perplexity
 
@@ -92,6 +91,8 @@ def compare(
 
     With no text, the original samples its own, by default in windows of 128 tokens.
     """
+    require_decoder(original, "original")
+    require_decoder(model)
     sizes = original.config.vocab_size, model.config.vocab_size
     if sizes[0] != sizes[1]:
         raise ValueError(f"the models' vocabularies differ: {sizes[0]} and {sizes[1]} tokens")
@@ -99,48 +100,6 @@ def compare(
         text = sample_windows(original, count=windows, size=window_size)
     size = WINDOW_SIZE if window_size is None else window_size
     return Baseline(original, _windows_of(original, text, tokenizer, windows, size)).compare(model)
-
-
-def token_windows(
-    tokenizer: Tokenizer | None, text: Any, *, count: int, size: int, name: str = "the text"
-) -> np.ndarray:
-    """The first `count` windows of `size` tokens, from a string or a sequence of ids."""
-    require_count("the number of windows", count)
-    require_count("the window size", size, least=2)
-    if isinstance(text, str):
-        if tokenizer is None:
-            raise TypeError("a text needs tokenizer=vj.models.load_tokenizer(...)")
-        text = np.array(tokenizer.encode(text, add_special_tokens=False), np.int32)
-    if len(text) < count * size:
-        fit = f"{len(text) // size} windows or fewer" if len(text) >= size else "smaller windows"
-        raise ValueError(
-            f"{name} has {len(text):,} tokens, but {count} windows of {size} need "
-            f"{count * size:,}; give a longer text" + (f", or use {fit}" if len(text) > 1 else "")
-        )
-    return np.asarray(text)[: count * size].reshape(count, size)
-
-
-def sample_windows(
-    model: Decoder,
-    *,
-    count: int = WINDOWS,
-    size: int | None = None,
-    seed: int = 0,
-    progress: Progress | None = None,
-) -> np.ndarray:
-    """Token ids `[count, size]` that the model draws from its own distribution."""
-    config = model.config
-    size = min(SAMPLED_WINDOW_SIZE, config.max_position_embeddings) if size is None else size
-    require_count("the number of windows", count)
-    require_count("the window size", size, least=2)
-    require_context(config, size)
-    known = (config.bos_token_id, *config.eos_token_id, 0)
-    first = next(token for token in known if token is not None and 0 <= token < config.vocab_size)
-    columns = [np.full((count, 1), first, np.int32)]
-    for block in token_blocks(model, columns[0].tolist(), size - 1, make_sampler(1.0, 1.0, seed)):
-        columns.append(block)
-        (progress or quiet)("Sampling text", sum(c.shape[1] for c in columns), size)
-    return np.concatenate(columns, axis=1)
 
 
 class Baseline:

@@ -37,7 +37,7 @@ def fold_block(
     config: Config, weights: Weights, recipes: Mapping[str, Recipe], x: jax.Array
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """Returns the block with its factors folded in, and a note for each layer left without."""
-    weights, notes = dict(weights), {}
+    weights, notes = dict(weights), dict[str, str]()
     if not any(map(is_scaled, recipes.values())):
         return weights, notes
     plain, statistics = dense(weights), {}

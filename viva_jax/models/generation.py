@@ -7,11 +7,12 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from viva_jax.models.checks import require_count, require_room, token_array
-from viva_jax.models.decoder import Decoder
+from viva_jax.arguments import read_count
+from viva_jax.models.checks import require_room, token_array
+from viva_jax.models.decoder import Decoder, require_decoder
 from viva_jax.models.decoding import token_blocks
 from viva_jax.models.sampling import make_sampler
-from viva_jax.models.tokenizer import TextStream, Tokenizer
+from viva_jax.models.tokenizer import TextStream, Tokenizer, require_tokenizer
 
 
 def generate(
@@ -46,7 +47,8 @@ def generate(
     Returns:
         A text for a text and a list of ids for ids; for a batch, a list of those.
     """
-    require_count("max_new_tokens", max_new_tokens, least=0)
+    require_decoder(model)
+    read_count("max_new_tokens", max_new_tokens, least=0)
     sampler = make_sampler(temperature, top_p, seed)
     single = isinstance(prompts, str) or _is_one_sequence(prompts)
     batch = [prompts] if single else list(prompts)
@@ -93,8 +95,7 @@ def _token_rows(
     model: Decoder, batch: list[Any], tokenizer: Tokenizer | None, mask: ArrayLike | None
 ) -> list[list[int]]:
     if any(isinstance(prompt, str) for prompt in batch):
-        if tokenizer is None:
-            raise TypeError("a text prompt needs tokenizer=vj.models.load_tokenizer(...)")
+        tokenizer = require_tokenizer(tokenizer)
         batch = [tokenizer.encode(p) if isinstance(p, str) else p for p in batch]
     if mask is not None:
         kept = np.atleast_2d(np.asarray(mask)).astype(bool)

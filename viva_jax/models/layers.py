@@ -16,6 +16,7 @@ from viva_jax.models.config import STAGES, Config
 from viva_jax.nn import products
 from viva_jax.nn.layers import Embed, Linear
 from viva_jax.nn.variables import Compressed
+from viva_jax.weights.leaves import evaluate, is_split
 from viva_jax.weights.outputs import can_join, join_outputs, select_outputs
 from viva_jax.weights.weight import CompressedWeight
 
@@ -75,7 +76,7 @@ class Attention(nnx.Module):
         kernels, biases = zip(*map(_arrays, layers), strict=True)
         if not can_join(kernels) or len({bias is None for bias in biases}) > 1:
             return
-        if any(map(_is_split, jax.tree.leaves(kernels))):  # joining would mix the shards
+        if is_split(kernels):  # joining would mix the shards
             return
         kernel = evaluate(join_outputs, kernels)
         bias = None if biases[0] is None else evaluate(jnp.concatenate, biases)
@@ -168,12 +169,6 @@ def embed_of(table: Any) -> Embed:
     return layer
 
 
-def evaluate(function: Callable[[Any], Any], weights: Any) -> Any:
-    """Calls the function, or for abstract weights, finds the shapes of its result."""
-    abstract = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(weights))
-    return jax.eval_shape(function, weights) if abstract else function(weights)
-
-
 class _NoRngs:
     def params(self) -> None:
         return None
@@ -196,11 +191,6 @@ def _variable(weight: Any) -> Any:
 def _is_plain(layer: Any) -> bool:
     """False for a layer with an adapter or fake quantization, or one that a user put in."""
     return type(layer) is Linear and type(layer.kernel) in (nnx.Param, Compressed)
-
-
-def _is_split(leaf: Any) -> bool:
-    sharding = None if isinstance(leaf, jax.core.Tracer) else leaf.sharding
-    return sharding is not None and not sharding.is_fully_replicated
 
 
 def _arrays(layer: Linear) -> tuple[Any, Any]:

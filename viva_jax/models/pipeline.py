@@ -1,6 +1,5 @@
 """Taking calibration windows through a decoder's tensors, one block on the device at a time."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,8 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from viva_jax.calibration.methods import dense_weight, needs_inputs, plain
+from viva_jax.hardware.devices import present_device
 from viva_jax.models.blockwise import Part, Streams, calibrate_block, calibrate_head
-from viva_jax.models.config import EMBEDDING, FINAL_NORM, HEAD, Config, block_prefix
+from viva_jax.models.config import (
+    HEAD_WEIGHT,
+    NORM,
+    TABLE,
+    Config,
+    block_config,
+    block_prefix,
+)
 from viva_jax.models.decoder import head_from
 from viva_jax.models.progress import Progress
 from viva_jax.models.resuming import Journal
@@ -20,8 +27,6 @@ from viva_jax.weights.outputs import lookup_outputs
 from viva_jax.weights.recipe import Recipe
 from viva_jax.weights.sharding import shard
 from viva_jax.weights.weight import CompressedWeight
-
-TABLE, NORM, HEAD_WEIGHT = (f"{name}.weight" for name in (EMBEDDING, FINAL_NORM, HEAD))
 
 
 def calibrate_tensors(
@@ -88,11 +93,6 @@ def with_head(tensors: Weights, recipes: Mapping[str, Recipe]) -> dict[str, Any]
     return dict(tensors) | ({HEAD_WEIGHT: head_from(tensors[TABLE])} if untie else {})
 
 
-def block_config(config: Config) -> Config:
-    """Blocks are alike whether the head is tied or not, and so share their compiled programs."""
-    return dataclasses.replace(config, tie_word_embeddings=False)
-
-
 def within(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:
     """The entries whose names start with `prefix`, without it."""
     return {n.removeprefix(prefix): value for n, value in named.items() if n.startswith(prefix)}
@@ -109,7 +109,7 @@ def embed(table: Any, windows: np.ndarray) -> jax.Array:
 
 def on_device(tree: Any) -> Any:
     """Brings arrays to the default device, where the work is done."""
-    return jax.device_put(tree, _default_device())
+    return jax.device_put(tree, present_device())
 
 
 def placed_like(weight: Any, original: Any) -> Any:
@@ -120,8 +120,3 @@ def placed_like(weight: Any, original: Any) -> Any:
     if isinstance(original, CompressedWeight):
         return jax.tree.map(lambda new, old: jax.device_put(new, old.sharding), weight, original)
     return shard(weight, sharding)
-
-
-def _default_device() -> jax.Device:
-    device = jax.config.jax_default_device
-    return device if isinstance(device, jax.Device) else jax.local_devices(backend=device)[0]

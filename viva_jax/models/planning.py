@@ -10,16 +10,17 @@ from typing import Any
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from viva_jax.arguments import read_count
 from viva_jax.hardware.devices import JAX_MEMORY_FRACTION, DeviceSpec, device_spec
 from viva_jax.hardware.units import format_bytes
-from viva_jax.models.checks import float_dtype, require_context, require_count
-from viva_jax.models.config import EMBEDDING, HEAD, STAGES, Config, block_prefix
+from viva_jax.models.checks import float_dtype, require_context
+from viva_jax.models.config import HEAD_WEIGHT, STAGES, TABLE, Config, block_prefix
 from viva_jax.models.rules import tensor_recipes
 from viva_jax.models.source import read_config
 from viva_jax.planning.estimate import BANDWIDTH_SHARE, product_time
 from viva_jax.planning.sizes import abstract_weight
 from viva_jax.tables import html_table, text_table
-from viva_jax.weights.batches import tree_bytes
+from viva_jax.weights.leaves import tree_bytes
 from viva_jax.weights.recipe import Recipe
 from viva_jax.weights.rules import RecipeSpec, Rules
 from viva_jax.weights.weight import CompressedWeight
@@ -29,7 +30,6 @@ DEFAULT_CONTEXT = 4096
 PROMPT_PIECE = 512
 # A block's norms, rotation, cache update and softmax: about eight kernels with little to do.
 BLOCK_SECONDS = 20e-6
-TABLE, HEAD_WEIGHT = f"{EMBEDDING}.weight", f"{HEAD}.weight"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,14 +114,14 @@ def plan(
         revision: A branch, tag or commit on the hub.
     """
     spec = device_spec(device)
-    require_count("batch", batch)
+    read_count("batch", batch)
     if recipes is None:
         recipes = DEFAULT_RECIPES
     listed: Sequence[Any] = recipes if isinstance(recipes, list | tuple) else [recipes]
     chosen = [None if recipe is None else Rules(recipe) for recipe in listed]
     config = source if isinstance(source, Config) else read_config(source, revision)
     context = min(DEFAULT_CONTEXT, config.max_position_embeddings) if context is None else context
-    require_count("context", context)
+    read_count("context", context)
     require_context(config, context)
     kind = float_dtype((config.dtype or "bfloat16") if dtype is None else dtype)
 

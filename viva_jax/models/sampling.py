@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from viva_jax.models.checks import require_count
+from viva_jax.arguments import read_count
 
 
 @jax.tree_util.register_dataclass
@@ -27,7 +27,7 @@ def make_sampler(temperature: float, top_p: float, seed: int) -> Sampler:
         raise ValueError(f"temperature must be a number from 0 up, not {temperature!r}")
     if not isinstance(top_p, numbers.Real) or not 0 < top_p <= 1:
         raise ValueError(f"top_p must be above 0 and at most 1, not {top_p!r}")
-    require_count("seed", seed, least=0)
+    read_count("seed", seed, least=0)
     greedy = temperature < np.finfo(np.float32).tiny
     return Sampler(
         jax.random.key(seed % 2**32),

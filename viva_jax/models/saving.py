@@ -18,10 +18,11 @@ from viva_jax.checkpoints.native import FORMAT, TreeWriter
 from viva_jax.checkpoints.saving import as_path
 from viva_jax.checkpoints.sources import CONFIG, INDEX, OWN_WEIGHTS, WEIGHTS, Source
 from viva_jax.models.config import STAGES, Config, block_prefix
-from viva_jax.models.decoder import Decoder
+from viva_jax.models.decoder import Decoder, require_decoder
 from viva_jax.weights.recipe import Recipe, encoding_of
 
 EXPORT_FORMATS = ("compressed-tensors",)
+ANY_OTHER = "viva_jax.save stores any other"
 COMPANIONS = (
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json"),
     *("added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja"),
@@ -37,7 +38,7 @@ def save(path: str | os.PathLike[str], model: Decoder) -> None:
     Raises:
         OSError: If the folder cannot be written, or holds a model that another tool wrote.
     """
-    _require_decoder(model)
+    require_decoder(model, advice=ANY_OTHER)
     folder, writer = check_destination(path), TreeWriter.of_named(model.named_weights)
     config = _config_of(model) | {"quantization_config": {"quant_method": FORMAT}}
     _write(folder, OWN_WEIGHTS, writer, config, _companions(model))
@@ -53,7 +54,7 @@ def export(
         OSError: As `save` does.
     """
     _require_format(format)
-    _require_decoder(model)
+    require_decoder(model, advice=ANY_OTHER)
     folder, expected = check_destination(path), model.config.tensor_shapes()
 
     def weights() -> Iterator[tuple[str, Any]]:
@@ -122,14 +123,6 @@ def _is_export(file: Path) -> bool:
         return read_header(file)[1] == exporting.METADATA
     except ValueError:
         return False
-
-
-def _require_decoder(model: Decoder) -> None:
-    if not isinstance(model, Decoder):
-        raise TypeError(
-            f"model must come from viva_jax.models.load, not be a {type(model).__name__}; "
-            "viva_jax.save stores any other"
-        )
 
 
 def _config_of(model: Decoder) -> dict[str, Any]:

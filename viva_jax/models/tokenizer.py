@@ -59,6 +59,13 @@ def load_tokenizer(source: str | os.PathLike[str], *, revision: str | None = Non
     return Tokenizer(backend)
 
 
+def require_tokenizer(tokenizer: Any) -> Tokenizer:
+    """Returns what is to encode a text, or says where to get one."""
+    if isinstance(tokenizer, str) or not hasattr(tokenizer, "encode"):
+        raise TypeError(f"a text needs tokenizer=vj.models.load_tokenizer(...), not {tokenizer!r}")
+    return tokenizer
+
+
 class TextStream:
     """Turns tokens into text as they come, holding back a character until all its bytes are in."""
 

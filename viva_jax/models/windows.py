@@ -1,4 +1,4 @@
-"""The token windows that a decoder is calibrated on."""
+"""The token windows that a decoder is measured or calibrated on."""
 
 import json
 import os
@@ -8,15 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from viva_jax.arguments import read_count
 from viva_jax.checkpoints.documents import parse_json, read_text
-from viva_jax.models.checks import require_context, require_count, token_array
+from viva_jax.models.checks import require_context, token_array
 from viva_jax.models.config import Config
-from viva_jax.models.decoder import Decoder
-from viva_jax.models.evaluation import WINDOW_SIZE, sample_windows, token_windows
-from viva_jax.models.progress import Progress
-from viva_jax.models.tokenizer import Tokenizer
+from viva_jax.models.decoder import Decoder, require_decoder
+from viva_jax.models.decoding import token_blocks
+from viva_jax.models.progress import Progress, quiet
+from viva_jax.models.sampling import make_sampler
+from viva_jax.models.tokenizer import Tokenizer, require_tokenizer
 
-WINDOWS = 32
+WINDOWS, WINDOW_SIZE, SAMPLED_WINDOW_SIZE = 16, 512, 128
+CALIBRATION_WINDOWS = 32
 # `compare` samples with seed 0, and a model must not be judged on its calibration text.
 SAMPLING_SEED = 1
 # Far more than a token takes on average, so that only the start of a large file is tokenized.
@@ -28,7 +31,7 @@ def calibration_windows(
     file: str | os.PathLike[str] | None = None,
     *,
     tokenizer: Tokenizer | None = None,
-    windows: int = WINDOWS,
+    windows: int = CALIBRATION_WINDOWS,
     window_size: int | None = None,
     progress: Progress | None = None,
 ) -> np.ndarray:
@@ -47,10 +50,11 @@ def calibration_windows(
         OSError: If the file cannot be read.
         ValueError: If it is too short, or a line of JSON Lines has no "text".
     """
+    require_decoder(model)
     context = model.config.max_position_embeddings
     size = min(WINDOW_SIZE, context) if window_size is None else window_size
-    require_count("the number of windows", windows)
-    require_count("the window size", size, least=2)
+    read_count("the number of windows", windows)
+    read_count("the window size", size, least=2)
     require_context(model.config, size)
     if file is None:
         return sample_windows(
@@ -58,12 +62,53 @@ def calibration_windows(
         )
     if not isinstance(file, str | os.PathLike):
         raise TypeError(f"file must be a path, not a {type(file).__name__}")
-    text = _text_of(Path(file).expanduser())
+    text, tokenizer = _text_of(Path(file).expanduser()), require_tokenizer(tokenizer)
     start = text[: (windows * size + 64) * CHARACTERS_A_TOKEN]
-    if tokenizer is not None and len(start) < len(text):
+    if len(start) < len(text):
         enough = len(tokenizer.encode(start, add_special_tokens=False)) >= windows * size + 64
         text = start if enough else text
     return token_windows(tokenizer, text, count=windows, size=size, name=str(file))
+
+
+def token_windows(
+    tokenizer: Tokenizer | None, text: Any, *, count: int, size: int, name: str = "the text"
+) -> np.ndarray:
+    """The first `count` windows of `size` tokens, from a string or a sequence of ids."""
+    read_count("the number of windows", count)
+    read_count("the window size", size, least=2)
+    if isinstance(text, str):
+        tokenizer = require_tokenizer(tokenizer)
+        text = np.array(tokenizer.encode(text, add_special_tokens=False), np.int32)
+    if len(text) < count * size:
+        fit = f"{len(text) // size} windows or fewer" if len(text) >= size else "smaller windows"
+        raise ValueError(
+            f"{name} has {len(text):,} tokens, but {count} windows of {size} need "
+            f"{count * size:,}; give a longer text" + (f", or use {fit}" if len(text) > 1 else "")
+        )
+    return np.asarray(text)[: count * size].reshape(count, size)
+
+
+def sample_windows(
+    model: Decoder,
+    *,
+    count: int = WINDOWS,
+    size: int | None = None,
+    seed: int = 0,
+    progress: Progress | None = None,
+) -> np.ndarray:
+    """Token ids `[count, size]` that the model draws from its own distribution."""
+    config = model.config
+    size = min(SAMPLED_WINDOW_SIZE, config.max_position_embeddings) if size is None else size
+    read_count("the number of windows", count)
+    read_count("the window size", size, least=2)
+    require_context(config, size)
+    known = (config.bos_token_id, *config.eos_token_id, 0)
+    first = next(token for token in known if token is not None and 0 <= token < config.vocab_size)
+    columns = [np.full((count, 1), first, np.int32)]
+    for block in token_blocks(model, columns[0].tolist(), size - 1, make_sampler(1.0, 1.0, seed)):
+        columns.append(block)
+        (progress or quiet)("Sampling text", sum(c.shape[1] for c in columns), size)
+    return np.concatenate(columns, axis=1)
 
 
 def as_windows(config: Config, batches: Any, name: str = "windows") -> np.ndarray:

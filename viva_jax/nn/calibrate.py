@@ -19,7 +19,7 @@ from viva_jax.calibration.methods import (
 from viva_jax.calibration.statistics import Statistics, gather
 from viva_jax.nn.finding import Layer
 from viva_jax.nn.selection import Job, Result
-from viva_jax.nn.watching import Observed, as_batches, gather_layers, watch
+from viva_jax.nn.watching import Watchable, as_batches, gather_layers, watch
 from viva_jax.weights.compress import apply_recipe
 from viva_jax.weights.recipe import Recipe
 
@@ -28,7 +28,7 @@ from viva_jax.weights.recipe import Recipe
 LARGEST_DRIFT = 0.5
 
 
-def calibrate(observed: Observed, jobs: Sequence[Job], batches: Iterable[Any]) -> Iterator[Result]:
+def calibrate(observed: Watchable, jobs: Sequence[Job], batches: Iterable[Any]) -> Iterator[Result]:
     """Yields each job's weight and a remark. `observed` must see the weights yielded so far.
 
     One pass of the dense model serves every method but "best", which takes two more a layer.
@@ -79,7 +79,7 @@ def _is_single(layer: Layer) -> bool:
 class _Recording:
     """The model as it is now, which can be asked for one layer's inputs."""
 
-    def __init__(self, observed: Observed, paths: Sequence[str]):
+    def __init__(self, observed: Watchable, paths: Sequence[str]):
         self._wanted: dict[str, list[Any]] = {}
         self._run = watch(observed, paths, lambda path, x, *_: self._wanted.get(path, []).append(x))
 

@@ -1,5 +1,6 @@
 """Compressing an NNX model, and the way back."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -7,8 +8,10 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from viva_jax.nn import editing, hooks, selection
+from viva_jax.nn.calibrate import calibrate
 from viva_jax.nn.editing import Model
 from viva_jax.nn.finding import Layer, find_layers
+from viva_jax.nn.observing import observe
 from viva_jax.nn.report import Summary, compute_notes, row_of
 from viva_jax.nn.selection import Job, Result
 from viva_jax.nn.variables import holding
@@ -129,6 +132,4 @@ def _separate_layers(model: nnx.Module) -> list[Layer]:
 def _calibrate(model: Any, jobs: list[Job], batches: Any) -> Iterable[Result]:
     if hasattr(model, "calibrated_weights"):
         return model.calibrated_weights(jobs, batches)
-    from viva_jax.nn.calibrate import calibrate
-
-    return calibrate(lambda observer, paths: editing.observe(model, observer, paths), jobs, batches)
+    return calibrate(functools.partial(observe, model), jobs, batches)

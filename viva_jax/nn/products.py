@@ -14,7 +14,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-import viva_jax as vj
+from viva_jax.hardware.devices import present_device
+from viva_jax.ops import grouped
+from viva_jax.ops import linear as ungrouped
 from viva_jax.ops.options import Activation, finish, read_options
 from viva_jax.weights.axes import Axes
 from viva_jax.weights.outputs import lookup_outputs
@@ -104,8 +106,7 @@ def choose_compute_dtype(asked: DTypeLike | None, x: jax.Array, *kernels: Any) -
 
 def on_gpu() -> bool:
     """Whether the default device is a GPU."""
-    device = jax.config.jax_default_device
-    return (getattr(device, "platform", device) or jax.default_backend()) in ("gpu", "cuda")
+    return present_device().platform in ("gpu", "cuda")
 
 
 def as_matrices(w: Kernel, axes: Axes) -> Kernel:
@@ -147,8 +148,8 @@ def linear(
             "backend": backend,
         }
         if group_sizes is None:
-            return vj.linear(x, w, bias, **options)
-        return vj.grouped_linear(x, w, group_sizes, **options)
+            return ungrouped.linear(x, w, bias, **options)
+        return grouped.grouped_linear(x, w, group_sizes, **options)
 
 
 def gated_linear(
@@ -175,8 +176,8 @@ def gated_linear(
             "backend": backend,
         }
         if group_sizes is None:
-            return vj.gated_linear(x, gate, up, **options)
-        return vj.grouped_linear(x, gate, group_sizes, up=up, **options)
+            return ungrouped.gated_linear(x, gate, up, **options)
+        return grouped.grouped_linear(x, gate, group_sizes, up=up, **options)
 
 
 def columns(w: Kernel, ids: jax.Array) -> jax.Array:

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
@@ -13,6 +12,7 @@ from viva_jax.nn import products
 from viva_jax.nn.finding import Layer
 from viva_jax.nn.selection import UNNAMED_EMBEDDING
 from viva_jax.tables import html_table, text_table
+from viva_jax.weights.leaves import is_abstract, is_traced, tree_bytes
 from viva_jax.weights.quantize import decompress
 from viva_jax.weights.stats import compression_stats
 from viva_jax.weights.weight import CompressedWeight
@@ -87,7 +87,7 @@ def row_of(layer: Layer, original: Any = None, note: str | None = None) -> Row:
         tuple(w.shape),
         _recipe_name(w),
         _dense_bytes(before),
-        w.nbytes if isinstance(w, CompressedWeight) else _dense_bytes(w),
+        tree_bytes(w),
         _error(original, w),
         note or "",
     )
@@ -123,11 +123,6 @@ def _dense_bytes(w: Any) -> int:
 
 
 def _error(original: Any, w: Any) -> float | None:
-    leaves = jax.tree.leaves((original, w))
-    if original is None or any(
-        isinstance(a, jax.ShapeDtypeStruct | jax.core.Tracer) for a in leaves
-    ):
-        return None
-    if original is w:
+    if original is None or original is w or is_abstract((original, w)) or is_traced((original, w)):
         return None
     return 10 ** (-compression_stats(decompress(original), w).snr_db / 20)

@@ -11,6 +11,7 @@ from viva_jax.nn.finding import Layer
 from viva_jax.nn.variables import abstract_on
 from viva_jax.weights.checks import require_finite
 from viva_jax.weights.compress import apply_recipe
+from viva_jax.weights.leaves import is_abstract, is_split
 from viva_jax.weights.recipe import Recipe
 from viva_jax.weights.rules import Rules
 from viva_jax.weights.weight import CompressedWeight
@@ -71,7 +72,7 @@ def check_jobs(jobs: Sequence[Job], calibration: Iterable[Any] | None) -> None:
             require_finite(layer.kernel, layer.path)
             if recipe.format == "float16":  # it may overflow
                 _round(layer, recipe, layer.kernel)
-            elif _is_split(layer.kernel):  # a shard may cut a block
+            elif is_split(layer.kernel):  # a shard may cut a block
                 _round(layer, recipe, abstract_on(layer.kernel, layer.kernel.sharding))
     if calibration is not None and all(recipe.method == "nearest" for _, recipe in jobs):
         warnings.warn(
@@ -97,16 +98,6 @@ def compress_jobs(
         yield from calibrate(calibrated)
     for layer, recipe in rounded:
         yield layer.path, _round(layer, recipe, layer.kernel), None
-
-
-def is_abstract(weight: Any) -> bool:
-    """Whether a weight is only shapes and dtypes."""
-    return any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(weight))
-
-
-def _is_split(kernel: Any) -> bool:
-    sharding = None if isinstance(kernel, jax.core.Tracer) else getattr(kernel, "sharding", None)
-    return isinstance(sharding, jax.sharding.NamedSharding) and not sharding.is_fully_replicated
 
 
 def _needs_data(layer: Layer, recipe: Recipe) -> bool:

@@ -13,11 +13,11 @@ from flax import nnx
 
 from viva_jax.calibration.statistics import Statistics, gather
 from viva_jax.nn import editing
-from viva_jax.nn.editing import Observer
 from viva_jax.nn.finding import Layer, find_layers
+from viva_jax.nn.observing import Observer, observe
 
 # Given an observer and the layers' paths, returns the model's forward pass with it attached.
-Observed = Callable[[Observer, Collection[str]], Callable[..., Any]]
+Watchable = Callable[[Observer, Collection[str]], Callable[..., Any]]
 
 
 def statistics(model: nnx.Module, batches: Iterable[Any]) -> dict[str, Statistics]:
@@ -28,7 +28,7 @@ def statistics(model: nnx.Module, batches: Iterable[Any]) -> dict[str, Statistic
     """
     with editing.editing(model, inplace=False) as copy:
         layers = watchable(find_layers(copy))
-        return gather_layers(functools.partial(editing.observe, copy), layers, batches)
+        return gather_layers(functools.partial(observe, copy), layers, batches)
 
 
 def watchable(layers: Iterable[Layer]) -> list[Layer]:
@@ -53,7 +53,7 @@ def call_with(function: Callable[..., Any], batch: Any) -> Any:
 
 
 def gather_layers(
-    observed: Observed, layers: Sequence[Layer], batches: Iterable[Any]
+    observed: Watchable, layers: Sequence[Layer], batches: Iterable[Any]
 ) -> dict[str, Statistics]:
     """Returns the statistics of each layer's inputs, in the order in which the layers first ran."""
     sums: dict[str, dict[int, Statistics]] = {}
@@ -73,7 +73,7 @@ def gather_layers(
     return {path: _stacked(by_path[path], sums.pop(path, {})) for path in {**sums, **by_path}}
 
 
-def watch(observed: Observed, paths: Collection[str], observer: Observer) -> Callable[[Any], None]:
+def watch(observed: Watchable, paths: Collection[str], observer: Observer) -> Callable[[Any], None]:
     """Returns a function that runs a batch, and shows the observer values, never tracers."""
     waiting: deque[tuple[Any, ...]] = deque()
 

@@ -19,11 +19,15 @@ _PANEL_ELEMENTS = 2**19
 _NARROWEST_PANEL = 128
 
 
+def precision_for(x: jax.Array) -> lax.Precision | None:
+    """Keeps float32's full accuracy, unless the user has set a default precision."""
+    exact = x.dtype == jnp.float32 and jax.config.jax_default_matmul_precision is None
+    return lax.Precision.HIGHEST if exact else None
+
+
 def dot(a: jax.Array, b: jax.Array, dtype: jnp.dtype | None = None) -> jax.Array:
-    """`a @ b`, at float32's full accuracy unless the user has set a default precision."""
-    exact = a.dtype == jnp.float32 and jax.config.jax_default_matmul_precision is None
-    precision = lax.Precision.HIGHEST if exact else None
-    return jnp.matmul(a, b, precision=precision, preferred_element_type=dtype)
+    """`a @ b`, at the precision for `a`."""
+    return jnp.matmul(a, b, precision=precision_for(a), preferred_element_type=dtype)
 
 
 def decoded_dot(x: jax.Array, w: Weight, dtype: jnp.dtype, transposed: bool = False) -> jax.Array:

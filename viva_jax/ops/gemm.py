@@ -50,12 +50,9 @@ def gemm(
     """
     a, b, bias = weight_operand(a, "a"), weight_operand(b, "b"), bias_operand(bias)
     options, function = read_options(activation, compute_dtype, out_dtype, backend)
-    for name, factor in (("alpha", alpha), ("beta", beta)):
-        _require_scalar(factor, name)
+    operands.require_factors(alpha, beta, c)
     if c is not None:
         c = operand(c, "c")
-    elif not isinstance(beta, jax.core.Tracer) and beta != 0:
-        raise ValueError(f"beta={beta} scales c, but no c was given")
     scale = None if isinstance(alpha, numbers.Real) and alpha == 1 else alpha
     if function is None:
         return _gemm(a, b, c, scale, beta, bias, options)
@@ -82,8 +79,7 @@ def _gemm(
     if alpha is not None:
         sums *= jnp.asarray(alpha, jnp.float32)
     if c is not None:
-        sizes = zip(c.shape[::-1], sums.shape[::-1], strict=False)
-        if c.ndim > sums.ndim or any(size not in (1, wanted) for size, wanted in sizes):
+        if not operands.broadcasts_to(c.shape, sums.shape):
             raise ValueError(f"c has shape {c.shape}, but a @ b has shape {sums.shape}")
         # Masking only what is not finite keeps the derivative with respect to beta right at 0.
         c = jnp.where((beta == 0) & ~jnp.isfinite(c), 0, c)
@@ -123,12 +119,3 @@ def _decompressed(w: CompressedWeight, name: str, x: jax.Array, options: Options
 def _out_dtype(a: Weight, b: Weight, options: Options) -> jnp.dtype | None:
     only_b_is_dense = isinstance(a, CompressedWeight) and not isinstance(b, CompressedWeight)
     return operands.with_dtypes(options, b if only_b_is_dense else a, ()).out_dtype
-
-
-def _require_scalar(value: Any, name: str) -> None:
-    if isinstance(value, int | float):
-        return
-    if not hasattr(value, "dtype") or jnp.issubdtype(value.dtype, jnp.complexfloating):
-        raise TypeError(f"{name} must be a real number, not {value!r}")
-    if value.ndim:
-        raise ValueError(f"{name} must be a scalar, but has shape {value.shape}")

@@ -10,7 +10,7 @@ import numpy as np
 
 from viva_jax.ops.options import Options
 from viva_jax.weights.axes import Axes
-from viva_jax.weights.checks import float_dtype
+from viva_jax.weights.checks import as_array, float_dtype
 from viva_jax.weights.weight import CompressedWeight
 
 Weight = CompressedWeight | jax.Array
@@ -21,7 +21,7 @@ def operand(value: Any, name: str) -> Any:
     if isinstance(value, CompressedWeight):
         raise TypeError(f"{name} must be a dense array; only weights may be compressed")
     float_dtype(value, name)
-    return value if isinstance(value, jax.Array | np.ndarray) else jnp.asarray(value)
+    return value if isinstance(value, jax.Array | np.ndarray) else as_array(value, name)
 
 
 def weight_operand(value: Any, name: str) -> Weight:
@@ -107,8 +107,7 @@ def flat_bias(bias: jax.Array | None, w: Weight) -> jax.Array | None:
     shape = bias.shape
     while len(shape) > len(full) and shape[0] == 1:
         shape = shape[1:]
-    sizes = zip(shape[::-1], full[::-1], strict=False)
-    if len(shape) > len(full) or any(size not in (1, wanted) for size, wanted in sizes):
+    if not broadcasts_to(shape, full):
         raise ValueError(
             f"bias has shape {bias.shape}, but a weight of shape {w.shape} needs {full}"
         )
@@ -123,3 +122,22 @@ def with_dtypes(options: Options, x: Any, weights: tuple[Weight, ...]) -> Option
         compute_dtype=jnp.result_type(x.dtype, *plain) if compute is None else compute,
         out_dtype=jax.dtypes.canonicalize_dtype(x.dtype) if out is None else out,
     )
+
+
+def require_factors(alpha: Any, beta: Any, c: Any) -> None:
+    """Refuses an `alpha` or a `beta` that is no real scalar, and a `beta` with nothing to scale."""
+    for name, value in (("alpha", alpha), ("beta", beta)):
+        if isinstance(value, int | float):
+            continue
+        if not hasattr(value, "dtype") or jnp.issubdtype(value.dtype, jnp.complexfloating):
+            raise TypeError(f"{name} must be a real number, not {value!r}")
+        if value.ndim:
+            raise ValueError(f"{name} must be a scalar, but has shape {value.shape}")
+    if c is None and not isinstance(beta, jax.core.Tracer) and beta != 0:
+        raise ValueError(f"beta={beta} scales c, but no c was given")
+
+
+def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    """Whether an array of this shape can stand for one of the target's."""
+    sizes = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in sizes)

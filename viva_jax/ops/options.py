@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from viva_jax.weights.weight import FLOAT_DTYPES
+from viva_jax.weights.checks import read_dtype
 
 Elementwise = Callable[[jax.Array], jax.Array]
 Activation = str | Elementwise | None
@@ -53,8 +53,9 @@ def read_options(
     if backend not in BACKENDS:
         raise ValueError(f"unknown backend {backend!r}; choose one of {', '.join(BACKENDS)}")
     name, function = _read_activation(activation)
-    dtypes = _read_dtype("compute_dtype", compute_dtype), _read_dtype("out_dtype", out_dtype)
-    return Options(name, *dtypes, backend), function
+    compute = None if compute_dtype is None else read_dtype("compute_dtype", compute_dtype)
+    out = None if out_dtype is None else read_dtype("out_dtype", out_dtype)
+    return Options(name, compute, out, backend), function
 
 
 def finish(sums: list[jax.Array], activation: Activation, out_dtype: DTypeLike | None) -> jax.Array:
@@ -93,15 +94,3 @@ def _read_activation(activation: Activation) -> tuple[str | None, Elementwise | 
         return "gelu" if activation.keywords["approximate"] else "gelu_exact", None
     name = next((name for name, known in ACTIVATIONS.items() if known is activation), None)
     return name, None if name else activation
-
-
-def _read_dtype(name: str, dtype: Any) -> jnp.dtype | None:
-    if dtype is None:
-        return None
-    try:
-        known = jnp.dtype(dtype)
-    except TypeError:
-        raise TypeError(f"{name}={dtype!r} is no dtype; use {', '.join(FLOAT_DTYPES)}") from None
-    if known.name not in FLOAT_DTYPES:
-        raise TypeError(f"{name} is {known}; choose one of {', '.join(FLOAT_DTYPES)}")
-    return known

@@ -11,7 +11,7 @@ from viva_jax.hardware.devices import DeviceSpec, device_spec, present_device
 from viva_jax.hardware.memory import byte_count
 from viva_jax.hardware.units import format_bytes
 from viva_jax.planning.sizes import abstract_weight
-from viva_jax.weights.batches import tree_bytes
+from viva_jax.weights.leaves import tree_bytes
 from viva_jax.weights.recipe import Recipe
 
 

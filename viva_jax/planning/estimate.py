@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from viva_jax.arguments import read_count
 from viva_jax.hardware.devices import DeviceSpec, device_spec
 from viva_jax.hardware.roofline import LAUNCH_SECONDS, Estimate
-from viva_jax.planning.sizes import abstract_weight, count
-from viva_jax.weights.batches import tree_bytes
-from viva_jax.weights.checks import float_dtype
-from viva_jax.weights.recipe import Recipe
+from viva_jax.planning.sizes import abstract_weight
+from viva_jax.weights.checks import read_dtype
+from viva_jax.weights.leaves import tree_bytes
+from viva_jax.weights.recipe import Recipe, usual_dtype
 from viva_jax.weights.weight import CompressedWeight, Encoding
 
 # Fitted to timings of the kernels on an H100, and taken to hold for other cards.
@@ -29,7 +29,7 @@ def estimate(
     recipe: Recipe | str | None = None,
     *,
     tokens: int = 1,
-    dtype: DTypeLike = "bfloat16",
+    dtype: DTypeLike | None = None,
     device: Any = None,
 ) -> Estimate:
     """Predicts the time of `linear(x, w)`, with the weight read from memory and not from L2.
@@ -38,14 +38,18 @@ def estimate(
         shape: The weight's `(in, out)`.
         recipe: What is done to it; None leaves it dense.
         tokens: The rows of `x`.
-        dtype: Of `x`, the result, and the weight before the recipe.
+        dtype: Of `x`, the result, and the weight before the recipe. By default the type
+            that the recipe casts to, or else bfloat16.
         device: As for `device_spec`.
     """
-    spec, tokens = device_spec(device), count(tokens, "tokens")
+    spec, tokens = device_spec(device), read_count("tokens", tokens)
+    dtype = read_dtype("dtype", usual_dtype(recipe) if dtype is None else dtype)
     weight = abstract_weight(shape, recipe, dtype)
     if weight.ndim != 2 or not weight.size:
         raise ValueError(f"shape must be a weight's (in, out), both positive, not {weight.shape}")
-    return product_time(spec, weight, tokens, float_dtype(jax.ShapeDtypeStruct((), dtype), "x"))
+    if not isinstance(weight, CompressedWeight):
+        dtype = jnp.promote_types(dtype, weight.dtype)
+    return product_time(spec, weight, tokens, dtype)
 
 
 def product_time(spec: DeviceSpec, weight: Any, tokens: int, dtype: jnp.dtype) -> Estimate:

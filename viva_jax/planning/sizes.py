@@ -31,15 +31,6 @@ def abstract_weight(
     return _trace(sizes, plain, jnp.dtype(dtype), in_axis)
 
 
-def count(value: Any, name: str) -> int:
-    """Reads a positive integer."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    if value < 1:
-        raise ValueError(f"{name} must be at least 1, not {value}")
-    return int(value)
-
-
 @functools.lru_cache(maxsize=1024)
 def _trace(shape: tuple[int, ...], recipe: Recipe, dtype: jnp.dtype, in_axis: int | None) -> Any:
     return apply_recipe(

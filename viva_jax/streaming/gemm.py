@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from viva_jax.arguments import read_count
 from viva_jax.hardware.devices import present_device
 from viva_jax.hardware.memory import Budget, bytes_allowed, default_bytes
 from viva_jax.ops.options import Activation, read_options
-from viva_jax.planning.sizes import count
 from viva_jax.streaming import hosts, pipeline
 from viva_jax.streaming.feeds import locate
 from viva_jax.streaming.job import fit
@@ -125,7 +125,7 @@ def _read_chunk_shape(shape: Any) -> Request:
     if len(shape) not in (2, 3):
         raise ValueError(f"chunk_shape must be (rows, columns) or (rows, columns, k), not {shape}")
     rows, columns, depth = (
-        None if size is None else count(size, "each size in chunk_shape")
+        None if size is None else read_count("each size in chunk_shape", size)
         for size in (*shape, None)[:3]
     )
     return rows, columns, depth

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from viva_jax.hardware.memory import in_host_memory
-from viva_jax.ops.gemm import _require_scalar
-from viva_jax.ops.operands import as_matrices, with_dtypes
+from viva_jax.ops.operands import as_matrices, broadcasts_to, require_factors, with_dtypes
 from viva_jax.ops.options import Elementwise, Options
 from viva_jax.streaming import hosts
 from viva_jax.streaming.tiling import Extent, Problem
 from viva_jax.weights.checks import float_dtype
+from viva_jax.weights.leaves import is_traced
 from viva_jax.weights.weight import CompressedWeight
 
 
@@ -47,8 +47,7 @@ class Operands:
 
     @property
     def traced(self) -> bool:
-        leaves = jax.tree.leaves((self.inputs, self.alpha, self.beta))
-        return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+        return is_traced((self.inputs, self.alpha, self.beta))
 
     def map(self, function: Callable[[Any], Any]) -> "Operands":
         """Applies a function to each array among the inputs."""
@@ -105,12 +104,9 @@ def read_operands(
     if not a.shape[1]:  # an empty sum is a sum of zeros
         a, b = np.zeros((shape[0], 1), a.dtype), np.zeros((1, shape[1]), b.dtype)
 
-    _require_scalar(alpha, "alpha")
-    _require_scalar(beta, "beta")
+    require_factors(alpha, beta, c)
     if c is not None:
         c = _broadcastable(c, "c", shape)
-    elif not isinstance(beta, jax.core.Tracer) and beta != 0:
-        raise ValueError(f"beta={beta} scales c, but no c was given")
     beta = None if c is None else _factor(beta, neutral=0)
     if bias is not None:
         bias = np.float32(bias) if isinstance(bias, int | float) else bias
@@ -164,8 +160,7 @@ def _require_floats(value: Any, name: str) -> None:
 def _broadcastable(value: Any, name: str, shape: tuple[int, int]) -> Any:
     """Gives an array two axes, each of which has the size that `shape` gives it, or 1."""
     _require_floats(value, name)
-    sizes = zip(value.shape[::-1], shape[::-1], strict=False)
-    if value.ndim > 2 or any(size not in (1, wanted) for size, wanted in sizes):
+    if not broadcasts_to(value.shape, shape):
         raise ValueError(f"{name} has shape {value.shape}, which does not broadcast to {shape}")
     if value.ndim == 2:
         return value

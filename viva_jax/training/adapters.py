@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,16 +11,18 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from viva_jax.arguments import read_count
 from viva_jax.nn import products, selection
 from viva_jax.nn.finding import Layer
 from viva_jax.nn.products import Product, Wrapped
 from viva_jax.weights.axes import Axes
+from viva_jax.weights.checks import read_dtype
 from viva_jax.weights.compress import apply_recipe
+from viva_jax.weights.leaves import is_abstract
 from viva_jax.weights.quantize import decompress
 from viva_jax.weights.recipe import Recipe
 from viva_jax.weights.rules import Rules
 from viva_jax.weights.sharding import keeping_sharding
-from viva_jax.weights.weight import FLOAT_DTYPES
 
 
 @jax.tree_util.register_dataclass
@@ -61,14 +62,10 @@ def _sum(axes: Axes, base: Any, kernel: LowRank) -> jax.Array:
 
 def read_scale(rank: int, alpha: float | None, dtype: DTypeLike) -> float:
     """Checks the options of new adapters, and returns `alpha / rank`."""
-    if isinstance(rank, bool) or not isinstance(rank, numbers.Integral):
-        raise TypeError(f"rank must be an integer, not {rank!r}")
-    if rank < 1:
-        raise ValueError(f"rank must be at least 1, not {rank}")
+    read_count("rank", rank)
     if alpha is not None and not 0 < alpha < math.inf:
         raise ValueError(f"alpha must be positive and finite, not {alpha}")
-    if jnp.dtype(dtype).name not in FLOAT_DTYPES:
-        raise TypeError(f"dtype is {jnp.dtype(dtype)}; choose one of {', '.join(FLOAT_DTYPES)}")
+    read_dtype("dtype", dtype)
     return 1.0 if alpha is None else float(alpha / rank)
 
 
@@ -94,7 +91,7 @@ def factor_shapes(layer: Layer, rank: int) -> tuple[tuple[int, ...], tuple[int, 
 def new_factors(layer: Layer, rank: int, key: jax.Array, dtype: DTypeLike) -> tuple[Any, Any]:
     """A random `a` and a zero `b`, so that the layer starts as it was."""
     a, b = factor_shapes(layer, rank)
-    if selection.is_abstract(layer.kernel):
+    if is_abstract(layer.kernel):
         return jax.ShapeDtypeStruct(a, dtype), jax.ShapeDtypeStruct(b, dtype)
     bound = a[-2] ** -0.5
     return jax.random.uniform(key, a, dtype, -bound, bound), jnp.zeros(b, dtype)

@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-import viva_jax as vj
+from viva_jax.checkpoints.saving import load, save
 from viva_jax.nn import editing, selection
 from viva_jax.nn.editing import Model
 from viva_jax.nn.finding import Layer, find_layers
@@ -96,7 +96,7 @@ def save_lora(path: str | os.PathLike, model: nnx.Module) -> None:
     for layer in _adapted_layers(model):
         kernel = editing.variable_of(layer)[...]
         saved[layer.path] = {"a": kernel.a, "b": kernel.b, "scale": np.float32(kernel.scale)}
-    vj.save(path, {"lora": saved})
+    save(path, {"lora": saved})
 
 
 def load_lora(path: str | os.PathLike, model: Model, *, inplace: bool = False) -> Model:
@@ -107,7 +107,7 @@ def load_lora(path: str | os.PathLike, model: Model, *, inplace: bool = False) -
     Raises:
         ValueError: If the file holds no adapters, or one that fits no layer. Nothing has changed.
     """
-    tree = vj.load(path)
+    tree = load(path)
     saved = tree.get("lora") if isinstance(tree, dict) else None
     if not isinstance(saved, dict) or not saved:
         raise ValueError(f"{path} holds no adapters; save_lora writes them")

@@ -2,11 +2,9 @@
 
 import collections
 import contextlib
-import dataclasses
 import functools
 import math
-import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,8 +13,8 @@ import numpy as np
 
 from viva_jax.formats.catalog import FORMATS
 from viva_jax.hardware.memory import default_bytes, in_host_memory
-from viva_jax.hardware.units import format_bytes, format_seconds
 from viva_jax.weights.compress import apply_recipe
+from viva_jax.weights.leaves import tree_bytes
 from viva_jax.weights.parts import unpack
 from viva_jax.weights.recipe import Recipe
 from viva_jax.weights.roles import Role
@@ -40,54 +38,6 @@ class Task(NamedTuple):
 
     def apply(self, weight: Any) -> Any:
         return apply_recipe(weight, self.recipe, **self.role._asdict(), name=self.name)
-
-
-@dataclasses.dataclass(frozen=True)
-class BatchReport:
-    """What a call to `compress` did to the weights that it changed, and how long it took."""
-
-    tensors: int
-    original_bytes: int
-    compressed_bytes: int
-    seconds: float
-
-    @classmethod
-    def of(cls, tasks: Iterable[Task], results: list[Any], start: float) -> "BatchReport":
-        """Waits for the results of work that began at `start` by `time.perf_counter`."""
-        jax.block_until_ready(results)
-        seconds = time.perf_counter() - start
-        before = tree_bytes([task.weight for task in tasks])
-        return cls(len(results), before, tree_bytes(results), seconds)
-
-    @property
-    def ratio(self) -> float:
-        return self.original_bytes / self.compressed_bytes if self.tensors else 1.0
-
-    @property
-    def bytes_saved(self) -> int:
-        return self.original_bytes - self.compressed_bytes
-
-    @property
-    def tensors_per_second(self) -> float:
-        return self.tensors / self.seconds
-
-    @property
-    def bytes_per_second(self) -> float:
-        """Of the originals."""
-        return self.original_bytes / self.seconds
-
-    def __repr__(self) -> str:
-        return (
-            f"{self.tensors:,} tensors: {format_bytes(self.original_bytes)} to "
-            f"{format_bytes(self.compressed_bytes)} (ratio {self.ratio:.2f}, "
-            f"{format_bytes(self.bytes_saved)} saved) in {format_seconds(self.seconds)}, "
-            f"{self.tensors_per_second:,.0f} tensors/s, {self.bytes_per_second / 1e9:,.2f} GB/s"
-        )
-
-
-def tree_bytes(tree: Any) -> int:
-    """The bytes of all arrays in a tree, which may be abstract."""
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def run_batch(tasks: Sequence[Task], budget: int | None) -> list[Any]:

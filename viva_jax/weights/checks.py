@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from viva_jax.weights.weight import FLOAT_DTYPES
+from viva_jax.weights.weight import FLOAT_DTYPES, CompressedWeight
 
 _FLOATS = frozenset(map(jnp.dtype, FLOAT_DTYPES))
 
@@ -23,9 +23,29 @@ def float_dtype(value: Any, name: str) -> jnp.dtype:
     return jax.dtypes.canonicalize_dtype(dtype)
 
 
+def read_dtype(name: str, dtype: Any) -> jnp.dtype:
+    """Returns the supported float type that an option names, or raises a `TypeError`."""
+    try:
+        known = jnp.dtype(dtype)
+    except TypeError:
+        raise TypeError(f"{name}={dtype!r} is no dtype; use {', '.join(FLOAT_DTYPES)}") from None
+    if known not in _FLOATS:
+        raise TypeError(f"{name} is {known}; choose one of {', '.join(FLOAT_DTYPES)}")
+    return known
+
+
 def as_float_array(value: Any, name: str) -> jax.Array:
     """Returns `value` as a JAX array of a supported float type, or raises a `TypeError`."""
     float_dtype(value, name)
+    return as_array(value, name)
+
+
+def as_array(value: Any, name: str) -> jax.Array:
+    """`jnp.asarray`, with a clear `TypeError` for what has a dtype but no plain values."""
+    if isinstance(value, CompressedWeight):
+        raise TypeError(f"{name} must be a dense array, not {value}")
+    if isinstance(value, jax.ShapeDtypeStruct):
+        raise TypeError(f"{name} is only a shape; pass an array, or call through jax.eval_shape")
     return jnp.asarray(value)
 
 

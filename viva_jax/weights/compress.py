@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from viva_jax.formats.catalog import FORMATS
 from viva_jax.weights.axes import Axes, AxisSpec
 from viva_jax.weights.checks import as_float_array, require_finite
+from viva_jax.weights.leaves import is_abstract
 from viva_jax.weights.prune import prune
 from viva_jax.weights.quantize import quantize
 from viva_jax.weights.recipe import Recipe, as_recipe
@@ -34,7 +35,7 @@ def apply_recipe(
             f"{name}: method={recipe.method!r} needs calibration inputs; pass them to "
             "viva_jax.nn.compress, or use method='nearest'"
         )
-    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(w)):
+    if is_abstract(w):
         return jax.eval_shape(lambda w: apply_recipe(w, recipe, **axes, name=name), w)
     if isinstance(w, CompressedWeight):
         if (recipe.sparsity and w.sparsity) or (

@@ -117,7 +117,7 @@ def _pack_matrix(parts: Parts) -> CompressedWeight:
     codes = lax.bitcast_convert_type(parts.codes, jnp.dtype(f"uint{max(8, layout.bits)}"))
     codes, metadata = pad_to(codes, BLOCK, TILE), None
     if parts.mask is not None:
-        codes, nibbles = _gather_kept(codes, pad_to(parts.mask, BLOCK, TILE))
+        codes, nibbles = gather_kept(codes, pad_to(parts.mask, BLOCK, TILE))
         metadata = layouts.pack_metadata(layout, nibbles)
     groups = -(-(rows + -rows % BLOCK) // encoding.group_size) if encoding.group_size else 1
 
@@ -148,7 +148,7 @@ def _unpack_matrix(weight: CompressedWeight) -> Parts:
     codes, mask = layouts.unpack_codes(layout, weight._codes), None
     if weight._metadata is not None:
         nibbles = staged(layouts.unpack_metadata(layout, weight._metadata))
-        codes, mask = _scatter_kept(codes, nibbles)
+        codes, mask = scatter_kept(codes, nibbles)
         mask = mask[:rows, :columns]
     if encoding.format is None:
         codes = lax.bitcast_convert_type(codes, weight.dtype)
@@ -172,7 +172,7 @@ def _unpack_matrix(weight: CompressedWeight) -> Parts:
     )
 
 
-def _gather_kept(codes: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
+def gather_kept(codes: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns the kept codes `[in / 2, out]` and their places `[in / 4, out]`."""
     a, b, c, d = (codes[i::4] for i in range(4))
     has_a, has_b, has_c = (mask[i::4] for i in range(3))
@@ -183,8 +183,8 @@ def _gather_kept(codes: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Arra
     return jnp.stack(kept, 1).reshape(-1, codes.shape[1]), (first | second << 2).astype(jnp.uint8)
 
 
-def _scatter_kept(kept: jax.Array, nibbles: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The inverse of `_gather_kept`: codes and mask, both `[in, out]`."""
+def scatter_kept(kept: jax.Array, nibbles: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The inverse of `gather_kept`: codes and mask, both `[in, out]`."""
     columns = kept.shape[1]
     pairs, places = kept.reshape(-1, 2, columns), jnp.arange(4, dtype=jnp.uint8)[:, None]
     is_first, is_second = nibbles[:, None] & 3 == places, nibbles[:, None] >> 2 == places

@@ -93,6 +93,12 @@ def as_recipe(recipe: Recipe | str) -> Recipe:
     return Recipe(words[0] if words else None, sparsity=sparsity, search=words == ["mxfp4"])
 
 
+def usual_dtype(recipe: Recipe | str | None) -> str:
+    """What a recipe's products are meant to run in: the type that it casts to, or bfloat16."""
+    format = None if recipe is None else as_recipe(recipe).format
+    return format if format in FLOAT_DTYPES else "bfloat16"
+
+
 def encoding_of(recipe: Recipe, dtype: DTypeLike) -> Encoding:
     """What the recipe makes of a weight of this dtype."""
     name = jnp.dtype(dtype).name

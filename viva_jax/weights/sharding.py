@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from viva_jax.weights.axes import Axes
 from viva_jax.weights.layout import TILE
+from viva_jax.weights.leaves import is_traced
 from viva_jax.weights.weight import CompressedWeight
 
 
@@ -27,7 +28,7 @@ def shard(w: Any, sharding: jax.sharding.Sharding | PartitionSpec) -> Any:
     if isinstance(sharding, PartitionSpec) and jax.sharding.get_abstract_mesh().empty:
         raise ValueError(f"{sharding} needs a mesh; pass a NamedSharding, or use jax.set_mesh")
     shardings = leaf_shardings(w, sharding)
-    if not _traced(w):
+    if not is_traced(w):
         return jax.device_put(w, shardings)
     spec = sharding if isinstance(sharding, PartitionSpec) else getattr(sharding, "spec", ())
     mesh = getattr(sharding, "mesh", None) or jax.sharding.get_abstract_mesh()
@@ -160,13 +161,9 @@ def keeping_sharding(function: Callable[..., Any], axes: Axes, w: Any, *others: 
     else:
         result = function(w, *others)
     placed = None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
-    if isinstance(placed, NamedSharding) and placed.mesh.size > 1 and not _traced(result):
+    if isinstance(placed, NamedSharding) and placed.mesh.size > 1 and not is_traced(result):
         return shard(result, as_dense(placed))
     return result
-
-
-def _traced(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def _require_whole_blocks(w: CompressedWeight, entries: tuple[Any, ...], mesh: Any) -> None:

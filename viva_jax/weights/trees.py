@@ -6,7 +6,9 @@ from typing import Any
 import jax
 
 from viva_jax.hardware.memory import Budget, bytes_allowed
-from viva_jax.weights.batches import BatchReport, Task, run_batch
+from viva_jax.weights.batches import Task, run_batch
+from viva_jax.weights.leaves import tree_bytes
+from viva_jax.weights.report import BatchReport
 from viva_jax.weights.roles import find_roles
 from viva_jax.weights.rules import RecipeSpec, Rules, path_name
 from viva_jax.weights.weight import CompressedWeight
@@ -58,9 +60,18 @@ def compress(
         chosen = rules.recipe_for(name)
         keys.append((id(leaf), chosen, role))
         if role is not None and chosen is not None:
-            tasks.setdefault(keys[-1], Task(name or "the array", leaf, chosen, role))
+            tasks.setdefault(keys[-1], Task(_title(name), leaf, chosen, role))
     results = run_batch(list(tasks.values()), budget)
     done = dict(zip(tasks, results, strict=True))
     leaves = [done.get(key, leaf) for key, (_, leaf) in zip(keys, pairs, strict=True)]
     tree = jax.tree.unflatten(structure, leaves)
-    return (tree, BatchReport.of(tasks.values(), results, start)) if report else tree
+    if not report:
+        return tree
+    jax.block_until_ready(results)
+    seconds, before = time.perf_counter() - start, tree_bytes([t.weight for t in tasks.values()])
+    return tree, BatchReport(len(results), before, tree_bytes(results), seconds)
+
+
+def _title(name: str) -> str:
+    """What errors call a leaf."""
+    return f"item {name}" if name.isdigit() else name or "the array"

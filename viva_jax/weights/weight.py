@@ -11,6 +11,7 @@ from viva_jax.formats.catalog import FORMATS
 from viva_jax.formats.elements import Integer
 from viva_jax.weights.axes import Axes, resolve
 from viva_jax.weights.layout import BLOCK, TILE, Layout
+from viva_jax.weights.leaves import tree_bytes
 from viva_jax.weights.pytree import register_tagged
 
 FLOAT_DTYPES = ("float32", "bfloat16", "float16")
@@ -56,6 +57,17 @@ class Encoding:
     def in_multiple(self) -> int:
         """The fewest inputs that hold whole blocks and whole groups."""
         return math.lcm(BLOCK, self.group_size or 1)
+
+    def describe(self, zero_points: bool = False) -> str:
+        """Such as "int4+2:4, groups of 128"."""
+        facts = ["+".join(filter(None, (self.format, self.sparsity)))]
+        if self.group_size:
+            facts.append(f"groups of {self.group_size}")
+        if zero_points:
+            facts.append("zero points")
+        if self.input_format:
+            facts.append(f"{self.input_format} inputs")
+        return ", ".join(facts)
 
 
 @register_tagged
@@ -129,7 +141,7 @@ class CompressedWeight:
     @property
     def nbytes(self) -> int:
         """The bytes that the device holds, with scales, metadata and padding."""
-        return sum(math.prod(a.shape) * a.dtype.itemsize for a in jax.tree.leaves(self))
+        return tree_bytes(self)
 
     @property
     def _matrix_shape(self) -> tuple[int, ...]:
@@ -171,16 +183,16 @@ class CompressedWeight:
 
     __rmatmul__ = __matmul__
 
+    def __getitem__(self, key: object) -> NoReturn:
+        raise TypeError(
+            "a compressed weight cannot be indexed. Slice a stack with jax.tree.map(lambda a: "
+            "a[i], w); for Flax's layers to take one, convert the model with viva_jax.nn.compress"
+        )
+
     def __repr__(self) -> str:
-        facts = ["+".join(filter(None, (self.format, self.sparsity)))]
-        if self.group_size:
-            facts.append(f"groups of {self.group_size}")
-        if not self.symmetric:
-            facts.append("zero points")
-        if self.input_format:
-            facts.append(f"{self.input_format} inputs")
+        kind = self._encoding.describe(zero_points=not self.symmetric)
         try:
-            facts = [f"{self.dtype}{list(self.shape)}", *facts, f"{self.nbytes:,} bytes"]
+            facts = f"{self.dtype}{list(self.shape)}, {kind}, {self.nbytes:,} bytes"
         except (AttributeError, TypeError, ValueError):  # JAX put placeholders in the leaves
-            facts = [str(self.dtype), *facts]
-        return f"CompressedWeight({', '.join(facts)})"
+            facts = f"{self.dtype}, {kind}"
+        return f"CompressedWeight({facts})"
