@@ -12,7 +12,7 @@ from viva_jax.kernels import choice
 from viva_jax.kernels.card import default_card
 from viva_jax.kernels.describe import describe
 from viva_jax.kernels.trial import Trial
-from viva_jax.measuring import health
+from viva_jax.measuring import health, speed
 
 
 def test_bench_reports_each_recipe_shape_and_token_count(capsys):
@@ -25,6 +25,14 @@ def test_bench_reports_each_recipe_shape_and_token_count(capsys):
     ]
     for record in records:
         assert record["speedup"] == record["dense_seconds"] / record["seconds"] > 0
+
+
+def test_bench_gives_a_cast_recipe_inputs_of_its_own_type(monkeypatch):
+    seen = []
+    monkeypatch.setattr(speed, "_timer", lambda _, x, w: seen.append((x.dtype, w.dtype)))
+    monkeypatch.setattr(speed.timing, "in_turns", lambda timers: dict.fromkeys(timers, 1.0))
+    vj.bench((8, 8), "float16")
+    assert seen == [(jnp.float16, jnp.float16), (jnp.bfloat16, jnp.bfloat16)]
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,8 @@ def test_bad_input_is_named():
         vj.moe(X, ROUTER[:, :3], *STACKS, top_k=2)
     with pytest.raises(ValueError, match=r"x has shape \(2, 7, 8\)"):
         vj.moe(X[..., :8], ROUTER, *STACKS, top_k=2)
+    with pytest.raises(ValueError, match=r"down 64, but .* \(4, 8, 64\)"):
+        vj.moe(X, ROUTER, *STACKS[:2], STACKS[2][:, :8], top_k=2)
 
 
 def test_the_layer_converts_and_then_trains_only_its_router():

@@ -303,6 +303,12 @@ def test_under_jit_the_budget_bounds_the_chunks():
     assert_close(y, exact(a, B))
 
 
+def test_under_jit_64_bit_indices_work():
+    with jax.enable_x64():
+        y = jax.jit(lambda a: vj.stream_gemm(a, B, chunk_shape=(16, 16)))(A)
+    assert_close(y, exact(A, B))
+
+
 def test_under_jit_out_is_refused():
     with pytest.raises(ValueError, match="out= does not work under jit"):
         jax.jit(lambda a: vj.stream_gemm(a, B, out=C.copy()))(A)

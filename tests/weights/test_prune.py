@@ -59,3 +59,20 @@ def test_bad_input_is_named():
         vj.prune(vj.prune(dense))
     with pytest.raises(ValueError, match="w holds nan"):
         vj.prune(dense * np.nan)
+
+
+def test_what_has_no_plain_values_is_named():
+    w = np.ones((8, 4), np.float32)
+    shape = jax.ShapeDtypeStruct(w.shape, w.dtype)
+    with pytest.raises(TypeError, match="scores must be a dense array"):
+        vj.prune(w, jax.eval_shape(vj.prune, shape))
+    with pytest.raises(TypeError, match="w is only a shape"):
+        vj.prune(shape)
+    with pytest.raises(TypeError, match="w is only a shape"):
+        vj.linear(w.T, shape)
+
+
+def test_indexing_a_weight_says_how_to_slice_a_stack():
+    stack = jax.eval_shape(vj.prune, jax.ShapeDtypeStruct((2, 8, 4), "float32"))
+    with pytest.raises(TypeError, match=r"jax\.tree\.map"):
+        stack[0]

@@ -53,6 +53,17 @@ def test_in_a_model_only_linear_kernels_are_compressed():
     assert list(compressed(plain, "int4")) == ["a", "b"]
 
 
+def test_dotted_names_read_as_nested_ones():
+    tables, kernels = ["wte", "tok_emb"], ["conv_block.fc", "embed_out", "patch_embed.proj"]
+    flat = {f"{name}.weight": array(64, 16) for name in tables + kernels}
+    assert list(compressed(flat, "int4")) == [f"{name}.weight" for name in kernels]
+
+
+def test_an_item_of_a_list_is_named_by_its_place():
+    with pytest.raises(TypeError, match="item 1 must be a JAX or NumPy array"):
+        vj.compress([array(64, 16), 3], "int4")
+
+
 def test_a_list_is_compressed_whole():
     assert list(compressed([array(64, 16), array(64)], "int4")) == ["0", "1"]
 

@@ -37,7 +37,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="rows of x (default: 16)",
     )
-    parser.add_argument("--dtype", choices=FLOAT_DTYPES, default="bfloat16", help="of x")
+    parser.add_argument(
+        "--dtype",
+        choices=FLOAT_DTYPES,
+        help="of x (default: what the recipe casts to, or bfloat16)",
+    )
     add_recipe_options(parser)
     parser.add_argument("--json", action="store_true", help="print a list, not a table")
 

@@ -11,9 +11,10 @@ from jax.typing import DTypeLike
 from viva_jax.kernels import timing
 from viva_jax.ops.explain import explain
 from viva_jax.ops.linear import linear
-from viva_jax.weights.checks import float_dtype
+from viva_jax.weights.checks import read_dtype
 from viva_jax.weights.compress import apply_recipe
-from viva_jax.weights.recipe import Recipe, as_recipe
+from viva_jax.weights.leaves import tree_bytes
+from viva_jax.weights.recipe import Recipe, as_recipe, usual_dtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Speed:
 
 
 def bench(
-    shape: Sequence[int], recipe: Recipe | str, *, tokens: int = 16, dtype: DTypeLike = "bfloat16"
+    shape: Sequence[int], recipe: Recipe | str, *, tokens: int = 16, dtype: DTypeLike | None = None
 ) -> Speed:
     """Times `linear` and XLA's bfloat16 product in turns, on random values, with a cold cache.
 
@@ -50,7 +51,8 @@ def bench(
         shape: The weight's `(in, out)`.
         recipe: How to compress it.
         tokens: Rows of `x`.
-        dtype: Of `x`, and of the weight before it is compressed.
+        dtype: Of `x`, and of the weight before it is compressed. By default the type that the
+            recipe casts to, or else bfloat16.
     """
     try:
         inputs, outputs, tokens = map(operator.index, (*shape, tokens))
@@ -61,7 +63,7 @@ def bench(
     if min(inputs, outputs, tokens) < 1:
         raise ValueError(f"sizes must be positive, but shape is {shape} and tokens is {tokens}")
     recipe = dataclasses.replace(as_recipe(recipe), method="nearest")  # all methods run alike
-    dtype = float_dtype(jax.ShapeDtypeStruct((), dtype), "dtype")
+    dtype = read_dtype("dtype", usual_dtype(recipe) if dtype is None else dtype)
     x = jax.random.normal(jax.random.key(0), (tokens, inputs), dtype)
     dense = jax.random.normal(jax.random.key(1), (inputs, outputs), dtype) / inputs**0.5
     weight = apply_recipe(dense, recipe)
@@ -75,6 +77,6 @@ def bench(
 
 def _timer(function: Callable[..., jax.Array], x: jax.Array, weight: object) -> timing.Timer:
     on_cpu = jax.default_backend() == "cpu"  # where a product is slow, and so one is enough
-    count = 1 if on_cpu else timing.copy_count(timing.tree_bytes(weight), len(x))
+    count = 1 if on_cpu else timing.copy_count(tree_bytes(weight), len(x))
     program = timing.lower_over(function, x, weight, count).compile()
     return timing.Rotation(x, weight, count).timer(program, timing.turn_seconds(len(x), 0.02))

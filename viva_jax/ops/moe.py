@@ -67,6 +67,12 @@ def moe(
                 f"router has shape {router.shape} and {name} has shape {w.shape}, but they must "
                 "be [features, experts] and [experts, in, out]"
             )
+    _, features, hidden = operands.matrix_shape(gate)
+    if (router.shape[0], operands.matrix_shape(down)[1]) != (features, hidden):
+        raise ValueError(
+            f"gate has shape {gate.shape}, so router needs {features} inputs and down {hidden}, "
+            f"but they have shapes {router.shape} and {down.shape}"
+        )
     read_options(activation, compute_dtype, out_dtype, backend)
     options: Any = {"compute_dtype": compute_dtype, "backend": backend}
 

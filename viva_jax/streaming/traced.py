@@ -36,7 +36,7 @@ def stream_traced(operands: Operands, request: Request, budget: int) -> jax.Arra
 
     # Where XLA can foresee the offsets, it gives both directions to the copy engines, which reach
     # half the link's rate. An offset that it cannot foresee makes the upload a kernel.
-    zero = lax.optimization_barrier(jnp.int32(0))
+    zero = lax.optimization_barrier(jnp.zeros((), int))
 
     def sweep(h: Any, out: jax.Array) -> jax.Array:
         """Passes every chunk of one operand by one chunk of the other."""

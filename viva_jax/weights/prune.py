@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from viva_jax.weights.axes import Axes, AxisSpec
-from viva_jax.weights.checks import as_float_array, require_finite
+from viva_jax.weights.checks import as_array, as_float_array, require_finite
 from viva_jax.weights.parts import Parts, pack, stored_values, unpack
 from viva_jax.weights.quantize import require_same_axes
 from viva_jax.weights.sharding import keeping_sharding
@@ -66,7 +66,7 @@ def two_of_four(scores: jax.Array) -> jax.Array:
 def _checked_scores(scores: ArrayLike | None, shape: tuple[int, ...]) -> jax.Array | None:
     if scores is None:
         return None
-    array = jnp.asarray(scores)
+    array = as_array(scores, "scores")
     if array.shape != shape:
         raise ValueError(f"scores have shape {array.shape}, but w has shape {shape}")
     has_nan = jnp.isnan(array).any()

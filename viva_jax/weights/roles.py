@@ -12,7 +12,7 @@ from viva_jax.weights.rules import Rules, path_name
 from viva_jax.weights.weight import CompressedWeight
 
 _KERNELS = ("kernel", "w", "weight")
-_EMBEDDING = re.compile(r"(?<!un)embed|(^|/)(wte|wpe)(/|$)|(^|[/_])emb([/_]|$)")
+_EMBEDDING = re.compile(r"(?<!un)embed(?!_out)|(^|/)(wte|wpe)(/|$)|(^|[/_])emb([/_]|$)")
 _NOT_LINEAR = re.compile(r"norm|conv(?!er)|(^|[/_])ln([/_\d]|$)")
 _NOT_KERNEL = re.compile(r"bias|scale|gamma|beta|mask|cache|token$|lora|^(mean|var|b\d+|b_.*)$")
 
@@ -29,15 +29,20 @@ def find_roles(pairs: list[tuple[Any, Any]], rules: Rules) -> list[Role | None]:
     names = [path_name(path) for path, _ in pairs]
     layers: dict[str, dict[str, Any]] = collections.defaultdict(dict)
     for name, (_, leaf) in zip(names, pairs, strict=True):
-        layer, _, own = name.lower().rpartition("/")
+        layer, _, own = _plain(name).rpartition("/")
         layers[layer][own] = leaf
     bare = all(isinstance(key, jax.tree_util.SequenceKey) for path, _ in pairs for key in path)
     if bare:
         return [Role() for _ in pairs]
     return [
-        _role(name.lower(), leaf, layers, rules.names(name))
+        _role(_plain(name), leaf, layers, rules.names(name))
         for name, (_, leaf) in zip(names, pairs, strict=True)
     ]
+
+
+def _plain(name: str) -> str:
+    """A flat dict with dots in its keys, as from a checkpoint, reads as the nested one does."""
+    return name.lower().replace(".", "/")
 
 
 def _role(name: str, leaf: Any, layers: dict[str, dict[str, Any]], named: bool) -> Role | None:
