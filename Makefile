@@ -1,5 +1,6 @@
 # make run    sets up, compresses a model and measures it; ARGS go to `viva-jax compress`
 # make test   sets up and runs the tests; ARGS go to pytest
+# make docs   sets up and builds the manual into build/docs; a warning fails it
 # make setup  only sets up, with all that the tests need
 #
 # PYTHON picks the interpreter of a new environment, and VENV its folder. GPU is cuda13 or cuda12,
@@ -19,7 +20,7 @@ comma := ,
 gpu := $(GPU)
 installed = $(VENV)/installed-$(1)-$(or $(gpu),cpu)
 
-.PHONY: run test setup
+.PHONY: run test docs setup
 .DELETE_ON_ERROR:
 
 run: $(call installed,models)
@@ -29,6 +30,9 @@ setup: $(call installed,test)
 
 test: setup
 	$(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+docs: $(call installed,docs)
+	$(VENV)/bin/python -m sphinx --quiet --fresh-env --fail-on-warning docs build/docs
 
 $(call installed,%): pyproject.toml | $(VENV)/bin/pip
 	$(VENV)/bin/python -m pip install --quiet --disable-pip-version-check \
