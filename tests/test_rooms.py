@@ -1,6 +1,8 @@
 """The layers of docs/architecture.md."""
 
 import ast
+import subprocess
+import sys
 from pathlib import Path
 
 import viva_jax
@@ -38,3 +40,16 @@ def test_imports_never_point_up():
         if HEIGHTS[room] > HEIGHTS[path.relative_to(root).parts[0].removesuffix(".py")]
     ]
     assert upward == []
+
+
+def test_importing_touches_no_device_and_loads_no_extra(pytestconfig):
+    program = (
+        "import sys, jax, viva_jax\n"
+        "jax.config.update('jax_num_cpu_devices', 3)\n"  # refused once a backend has started
+        "print(*sys.modules)"
+    )
+    command = [sys.executable, "-c", program]
+    done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    slow = {"flax", "optax", "matplotlib", "huggingface_hub", "rich", "jax.experimental.pallas"}
+    assert not slow & set(done.stdout.split())

@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 import viva_jax as vj
 from tests.checkpoints import tools
 from tests.checkpoints.helpers import assert_same_bits
+from tests.models.tiny import write_model
 
 DENSE = np.random.default_rng(0).normal(size=(128, 32)).astype(np.float32)
 TREE = {"w": vj.quantize(DENSE, "int4", group_size=64), "rest": {"a": DENSE, "b": DENSE[0]}}
@@ -79,3 +80,20 @@ def test_imported_weights_are_placed_as_they_are_read(tmp_path):
     folder, split = tools.fp8([128, 128]).write(tmp_path), NamedSharding(mesh_of(), P())
     w = vj.import_weights(folder, sharding={"layer.weight": split})["layer.weight"]
     assert_placed(w, vj.shard(vj.import_weights(folder)["layer.weight"], split))
+
+
+def test_a_decoder_runs_on_the_explicit_mesh_that_it_was_loaded_onto(tmp_path):
+    write_model(tmp_path, num_hidden_layers=1, tie_word_embeddings=True)
+    mesh, ids = mesh_of(AxisType.Explicit), [3, 1, 4, 1]
+
+    def sharding(name, tensor):  # four ways, which cuts through the two heads of k and v
+        by_rows = tensor.ndim == 1 or "embed" in name
+        return NamedSharding(mesh, P(("x", "y")) if by_rows else P(None, ("x", "y")))
+
+    def results(model):
+        tokens = vj.models.generate(model, ids, max_new_tokens=2, temperature=1.0, top_p=1e-3)
+        return tokens, vj.models.perplexity(model, [ids])
+
+    tokens, perplexity = results(vj.models.load(tmp_path))
+    split = vj.models.load(tmp_path, sharding=sharding)
+    assert results(split) == (tokens, pytest.approx(perplexity, rel=1e-4))

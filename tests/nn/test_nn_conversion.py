@@ -230,6 +230,7 @@ def test_the_summary_gives_recipe_size_and_error():
     a, b = summary.rows
     assert (a.recipe, a.original_bytes, a.nbytes) == ("int8", 16384, 4096 + 256)
     assert a.error == pytest.approx(error, rel=1e-3) and b.error is None
+    assert vj.nn.summary(small, jax.tree.map(jnp.copy, model)).rows[1].error is None
     assert reported[0].rows[0] == a and reported[0].rows[1].note == "no rule matches"
     assert "4,352" in str(summary) and "compute in float32" in str(summary)
     assert "<td>4,352</td>" in summary._repr_html_()

@@ -193,3 +193,9 @@ def test_operands_on_different_devices_are_named():
     x, w = (jax.device_put(a, device) for a, device in zip((X, W), jax.devices(), strict=False))
     with pytest.raises(ValueError, match=r"argument x.*argument w"):
         vj.linear(x, w)
+
+
+def test_gemm_takes_a_c_that_is_split_otherwise_than_the_product():
+    mesh, a, c = mesh_of(AxisType.Explicit), X[0, :2], normal(7, 2, 128)
+    y = vj.gemm(a, place(W, mesh, None, "b"), place(c, mesh, "b"), beta=2.0)
+    assert_close(y, wide(a) @ wide(W) + 2 * wide(c))

@@ -8,6 +8,7 @@ from typing import Any
 
 from viva_jax.checkpoints.container import Tensor, read_header
 from viva_jax.checkpoints.documents import Fields, brief, read_json
+from viva_jax.extras import install_hint
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -139,8 +140,8 @@ class Source:
             from huggingface_hub import errors
         except ImportError:
             raise FileNotFoundError(
-                f"{self.name!r} is not a folder, and downloading it needs huggingface-hub: "
-                'run `pip install ".[models]"` in a clone of viva-jax'
+                f"{self.name!r} is not a folder, and downloading it needs huggingface-hub; "
+                + install_hint("models")
             ) from None
         # Each request to a hub that is out of reach would wait through the client's retries.
         options: Any = {"revision": self.revision, "local_files_only": self._offline}

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from viva_jax.models.config import Config
 from viva_jax.ops.decoded import precision_for
+from viva_jax.weights.sharding import split_like, whole_last_axis
 
 Rotation = tuple[jax.Array, jax.Array]
 
@@ -49,7 +50,7 @@ def rotate(heads: jax.Array, rotation: Rotation) -> jax.Array:
 
 def split_heads(config: Config, qkv: jax.Array, rotation: Rotation) -> list[jax.Array]:
     """Joined projections to rotated q and k, and v, each `[batch, heads, length, head_dim]`."""
-    heads = qkv.reshape(*qkv.shape[:2], -1, config.head_dim)
+    heads = whole_last_axis(qkv).reshape(*qkv.shape[:2], -1, config.head_dim)
     first = config.num_attention_heads
     q, k, v = jnp.split(heads, [first, first + config.num_key_value_heads], axis=2)
     return [part.swapaxes(1, 2) for part in (rotate(q, rotation), rotate(k, rotation), v)]
@@ -122,5 +123,5 @@ def cached_attention(
         axis=2,
         allow_negative_indices=False,
     )
-    cache = Cache(write(cache.keys, k), write(cache.values, v))
+    cache = Cache(write(split_like(cache.keys, k), k), write(split_like(cache.values, v), v))
     return attend(q, cache.keys, cache.values, cursor.visible), cache

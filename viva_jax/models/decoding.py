@@ -14,6 +14,7 @@ from viva_jax.models.attention import Cache, Cursor, cached_attention, cursor_at
 from viva_jax.models.config import Config
 from viva_jax.models.decoder import Decoder, on_cpu
 from viva_jax.models.sampling import Sampler, pick
+from viva_jax.weights.sharding import whole_last_axis
 
 # Prompts are padded on the left to one of these lengths, or run in pieces of the last.
 PROMPT_LENGTHS = (64, 128, 256, 512)
@@ -163,4 +164,4 @@ def _cached_block(
 
 @jax.jit
 def _next_tokens(output: Flat, x: jax.Array, sampler: Sampler) -> tuple[jax.Array, Sampler]:
-    return pick(output(x[:, -1]), sampler)
+    return pick(whole_last_axis(output(x[:, -1])), sampler)

@@ -20,6 +20,7 @@ from viva_jax.nn.layers import Linear
 from viva_jax.nn.products import choose_compute_dtype
 from viva_jax.ops.choice import Explanation
 from viva_jax.ops.explain import explain
+from viva_jax.weights.sharding import whole_last_axis
 
 WRECKED_RATIO = 3.0
 # The most tokens that go through a block at once, and the most whose logits exist at once.
@@ -185,7 +186,7 @@ def _sums(
     output: Output, hidden: jax.Array, targets: jax.Array, original: tuple[Output, jax.Array] | None
 ) -> jax.Array:
     """The loss and, given an original, the divergence and the agreements, summed over tokens."""
-    logs = jax.nn.log_softmax(output(hidden))
+    logs = jax.nn.log_softmax(whole_last_axis(output(hidden)))
     sums = [-jnp.take_along_axis(logs, targets[:, None], -1).sum()]
     if original is not None:
         before = jax.nn.log_softmax(original[0](original[1]))

@@ -45,8 +45,8 @@ def load(
         dtype: Of the weights and the activations. By default the weights stay as they are stored,
             and the activations are float32 on a CPU and of the embedding's dtype elsewhere.
         revision: A branch, tag or commit on the hub.
-        sharding: Places tensors on a mesh with automatic axes: one sharding for all, a dict of
-            them by tensor name, or a function `(name, jax.ShapeDtypeStruct) -> sharding`.
+        sharding: Places tensors on a mesh: one sharding for all, a dict of them by tensor name,
+            or a function `(name, jax.ShapeDtypeStruct) -> sharding`.
         progress: Called with a description, the tensors done, and their number.
 
     Raises:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from viva_jax.nn import products
@@ -14,6 +15,7 @@ from viva_jax.nn.variables import holding
 from viva_jax.ops.options import Activation, read_options
 from viva_jax.weights.compress import apply_recipe
 from viva_jax.weights.recipe import Recipe
+from viva_jax.weights.sharding import explicit_mesh, typed_spec
 from viva_jax.weights.weight import CompressedWeight
 
 
@@ -123,6 +125,9 @@ class Embed(nnx.Embed):
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         table = self.embedding[...]
         if not isinstance(table, CompressedWeight | Wrapped):
+            if out_sharding is None and typed_spec(table)[0] and (mesh := explicit_mesh(table)):
+                # JAX will not guess how rows from a split vocabulary are to lie.
+                out_sharding = NamedSharding(mesh, PartitionSpec(*typed_spec(inputs)))
             return super().__call__(inputs, out_sharding)
         return products.resharded(products.look_up(table, inputs).astype(self.dtype), out_sharding)
 

@@ -125,4 +125,6 @@ def _dense_bytes(w: Any) -> int:
 def _error(original: Any, w: Any) -> float | None:
     if original is None or original is w or is_abstract((original, w)) or is_traced((original, w)):
         return None
-    return 10 ** (-compression_stats(decompress(original), w).snr_db / 20)
+    error = 10 ** (-compression_stats(decompress(original), w).snr_db / 20)
+    untouched = error == 0 and _recipe_name(original) == _recipe_name(w)
+    return None if untouched else error

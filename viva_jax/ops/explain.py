@@ -32,7 +32,7 @@ def explain(
     For a stack `[experts, in, out]` the answer is that of `grouped_linear`.
 
     Returns:
-        An `Explanation`: its `backend` is "pallas" or "xla", and its `reason` a sentence.
+        An `Explanation`, whose `backend` is "pallas" or "xla" and whose `reason` is a sentence.
 
     Raises:
         TypeError, ValueError: Where the product itself would.

@@ -13,6 +13,7 @@ from viva_jax.ops.linear import apply_weights
 from viva_jax.ops.operands import Weight, bias_operand, operand, weight_operand
 from viva_jax.ops.options import Activation, Options, finish, read_options
 from viva_jax.weights.quantize import decompress
+from viva_jax.weights.sharding import split_like
 from viva_jax.weights.weight import CompressedWeight
 
 
@@ -81,6 +82,7 @@ def _gemm(
     if c is not None:
         if not operands.broadcasts_to(c.shape, sums.shape):
             raise ValueError(f"c has shape {c.shape}, but a @ b has shape {sums.shape}")
+        c = split_like(jnp.broadcast_to(c, sums.shape), sums)
         # Masking only what is not finite keeps the derivative with respect to beta right at 0.
         c = jnp.where((beta == 0) & ~jnp.isfinite(c), 0, c)
         sums += jnp.asarray(beta, jnp.float32) * c.astype(jnp.float32)

@@ -131,6 +131,20 @@ def names_of(entry: Any) -> tuple[str, ...]:
     return () if entry is None else tuple(entry) if isinstance(entry, tuple) else (entry,)
 
 
+def split_like(array: jax.Array, other: jax.Array) -> jax.Array:
+    """Splits an array as the type of another of its rank says; explicit meshes never guess."""
+    sharding = jax.typeof(other).sharding
+    return jax.sharding.reshard(array, sharding) if sharding.mesh.explicit_axes else array
+
+
+def whole_last_axis(array: jax.Array) -> jax.Array:
+    """Gathers the last axis if an explicit mesh splits it, so that it can be cut or indexed."""
+    sharding, (*others, last) = jax.typeof(array).sharding, typed_spec(array)
+    if last is None:
+        return array
+    return jax.sharding.reshard(array, sharding.update(spec=PartitionSpec(*others, None)))
+
+
 def automatically(function: Callable[..., Any], specs: Any, *arguments: Any) -> Any:
     """Calls a function whose steps an explicit mesh would refuse. `specs` split its results."""
     if (mesh := explicit_mesh(arguments)) is None:
