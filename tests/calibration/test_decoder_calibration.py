@@ -37,14 +37,17 @@ def calibrated(recipe, **options):
     return vj.models.calibrate(original(), recipe, WINDOWS, **options)
 
 
-def divergence(model):
-    """From the original, on windows that calibration did not see, by the NumPy decoder."""
-    tensors = {name: values(w) for name, w in model.tensors().items()}
+def divergence_between(before, after):
+    """Of two sets of tensors, on windows that calibration did not see, by the NumPy decoder."""
     p, q = (
         jax.nn.log_softmax(np.stack([reference_logits(CONFIG, t, ids) for ids in UNSEEN]))
-        for t in (TENSORS, tensors)
+        for t in (before, after)
     )
     return float((np.exp(p) * (p - q)).sum(-1).mean())
+
+
+def divergence(model):
+    return divergence_between(TENSORS, {name: values(w) for name, w in model.tensors().items()})
 
 
 def assert_same(a, b):
@@ -96,7 +99,11 @@ def test_tuning_brings_a_block_nearer_the_original(monkeypatch):
 
 
 def test_distilling_lowers_the_divergence_and_keeps_the_pattern():
-    before, after = calibrated(SPARSE_BEST), calibrated(SPARSE_BEST, distill=96)
+    # A model of random weights learns a few windows by heart, and then gains nothing on others.
+    windows = np.random.default_rng(1).integers(0, 64, (256, 32))
+    before, after = (
+        vj.models.calibrate(original(), SPARSE_BEST, windows, distill=steps) for steps in (0, 512)
+    )
     assert divergence(after) < 0.97 * divergence(before)
     old, new = before.tensors()[UP], after.tensors()[UP]
     assert is_two_of_four(new)
@@ -169,16 +176,20 @@ def test_awq_beats_plain_rounding_and_needs_no_scaling_when_it_runs():
     assert divergence(ours) < 0.8 * divergence(plain)
 
 
-def test_a_budget_is_met_and_spent_on_the_sensitive_layer():
-    tensors = jax.tree.map(jnp.asarray, TENSORS)
-    loud, mute = "model.layers.1.mlp.down_proj", "model.layers.0.self_attn.o_proj"
-    tensors[f"{loud}.weight"] *= 8
-    tensors[f"{mute}.weight"] /= 100
-    model = Decoder(CONFIG, tensors, dtype="float32")
+def test_a_budget_is_met_and_spent_on_the_sensitive_layers():
+    mute = "model.layers.0.self_attn.o_proj"
+    tensors = TENSORS | {f"{mute}.weight": TENSORS[f"{mute}.weight"] / 100}
+    model = Decoder(CONFIG, jax.tree.map(jnp.asarray, tensors), dtype="float32")
     rules = vj.models.allocate_bits(model, "int4", WINDOWS, bits=5)
     sizes = [jax.eval_shape(lambda w, r=r: vj.compress(w, r), tensors[UP]) for r in rules.values()]
     assert 4.9 < 8 * np.mean([w.nbytes / w.size for w in sizes]) <= 5
-    assert rules[loud].format == "int8"
+
+    def harm(layer):
+        rounded = values(vj.quantize(tensors[f"{layer}.weight"], "int4", group_size=64))
+        return divergence_between(tensors, tensors | {f"{layer}.weight": rounded})
+
+    widest = {layer for layer, recipe in rules.items() if recipe.format == "int8"}
+    assert widest and widest <= set(sorted(rules, key=harm)[-3:])
     assert rules[mute].sparsity == "2:4"
 
 

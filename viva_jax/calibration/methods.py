@@ -196,8 +196,10 @@ def solve(
             parts = _by_method(matrix, statistics, recipe, dtype)
     unseen = jnp.sum(statistics.energy == 0)
     parts = jax.tree.map(lambda a, b: jnp.where(unseen == len(matrix), a, b), fallback, parts)
-    errors = (output_error(matrix, matrix_values(p), statistics.gram) for p in (parts, fallback))
-    return parts, Outcome(*errors, unseen=unseen)
+    error, plain_error = (
+        output_error(matrix, matrix_values(p), statistics.gram) for p in (parts, fallback)
+    )
+    return parts, Outcome(error, plain_error, unseen)
 
 
 def _by_method(

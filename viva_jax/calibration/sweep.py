@@ -155,7 +155,8 @@ def _nearest(
     Each of `orders [choices, 4]` is tried, with its factor `[choices, 4, 4]` of the metric.
     """
     dropped = 2 if allowed.sparse else 0
-    values, errors, cost = [], [], jnp.float32(0)
+    errors: list[jax.Array] = []
+    values, cost = [], jnp.float32(0)
     for step, inputs in enumerate(orders.T):
         pivot = factors[:, step, step, None]
         wanted = target[inputs]

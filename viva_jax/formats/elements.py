@@ -102,7 +102,7 @@ class Codebook:
         level = [jnp.float32(value) for value in self.values]
         for bit in range(self.bits):
             is_set = codes & (1 << bit) != 0
-            level = [jnp.where(is_set, *level[i : i + 2][::-1]) for i in range(0, len(level), 2)]
+            level = [jnp.where(is_set, level[i + 1], level[i]) for i in range(0, len(level), 2)]
         return level[0]
 
 

@@ -70,7 +70,8 @@ def calibrate_block(
     """Compresses the weights that have a recipe. Errors put `prefix` before their names."""
     weights, notes = fold_block(config, given, recipes, streams.compressed)
     original = dense(weights)
-    current, remarks = dict(original), {}
+    current = dict(original)
+    remarks: dict[str, tuple[float, float, str]] = {}
     scale = original[f"{BLOCK_NORMS[0]}.weight"]
     flow = enter(config, scale, streams.compressed)
     exact = None if streams.original is None else enter(config, scale, streams.original)
