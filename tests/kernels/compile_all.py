@@ -1,13 +1,16 @@
 """Compiles every kernel variant for each card without a GPU, and inspects the machine code.
 
     python -m tests.kernels.compile_all
+    python -m tests.kernels.compile_all --half 0    # and --half 1 compiles the rest
 
 It needs `jax[cuda13-local]`, and ptxas and nvdisasm on the PATH.
 """
 
+import argparse
 import concurrent.futures
 import functools
 import os
+import random
 import re
 import subprocess
 import sys
@@ -32,10 +35,19 @@ CHOSEN = [
 MARK = "@@ "
 
 
-def compile_kernels(card):
+def cases(card, half):
+    """Either half has variants of each of the card's kernels."""
     chosen = [(repr(trial), trial, choose(trial.product, card)) for trial in CHOSEN]
+    every = [*variants(card), *chosen]
+    if half is None:
+        return every
+    random.Random(0).shuffle(every)
+    return sorted(every, key=lambda case: case[2].name)[half::2]
+
+
+def compile_kernels(card, half):
     with pretending(card) as compile_function:
-        for name, trial, tuning in (*variants(card), *chosen):
+        for name, trial, tuning in cases(card, half):
             print(f"\n{MARK}{name}", flush=True)
             kernel = functools.partial(run_product, trial.product, tuning, card)
             assert "mosaic_gpu" in compile_function(kernel, *trial.shapes).as_text()
@@ -60,7 +72,7 @@ def check(card_name):
     """Compiles for one card, in a process of its own because JAX can pretend only once."""
     dumps = {"MOSAIC_GPU_DUMP_PTXAS": "1", "MOSAIC_GPU_DUMP_PTX": "1", "JAX_PLATFORMS": "cpu"}
     done = subprocess.run(
-        [sys.executable, "-m", "tests.kernels.compile_all", card_name],
+        [sys.executable, "-m", "tests.kernels.compile_all", "--card", card_name, *sys.argv[1:]],
         env=os.environ | dumps,
         text=True,
         stdout=subprocess.PIPE,
@@ -76,8 +88,12 @@ def check(card_name):
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        compile_kernels(CARDS[sys.argv[1]])
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--half", type=int, choices=(0, 1))
+    parser.add_argument("--card", choices=CARDS, help="only compile, and for this card alone")
+    args = parser.parse_args()
+    if args.card:
+        compile_kernels(CARDS[args.card], args.half)
     else:
         with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
             sys.exit(not all(list(pool.map(check, reversed(CARDS)))))
