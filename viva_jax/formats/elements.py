@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,6 +108,13 @@ class Codebook:
 
 
 Element = Integer | Minifloat | Codebook
+
+
+def round_to(values: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """A cast whose rounding stays. Under `jit`, XLA may skip a plain one that is cast up again."""
+    if dtype in (values.dtype, "float32"):
+        return values.astype(dtype)
+    return lax.optimization_barrier(values.astype(dtype))
 
 
 def power_of_two(exponent: jax.Array) -> jax.Array:

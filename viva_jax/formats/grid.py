@@ -8,7 +8,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from viva_jax.formats.catalog import E4M3, Format
-from viva_jax.formats.elements import Minifloat, power_of_two
+from viva_jax.formats.elements import Minifloat, power_of_two, round_to
 
 
 class Grid(NamedTuple):
@@ -106,10 +106,7 @@ def _round_scales(scales: jax.Array, dtype: jnp.dtype) -> jax.Array:
     if dtype == jnp.float8_e4m3fn:  # a plain cast would overflow to NaN, or lose a tiny group
         size = jnp.clip(jnp.abs(scales), float(jnp.finfo(dtype).smallest_subnormal), E4M3.largest)
         return lax.bitcast_convert_type(E4M3.encode(jnp.copysign(size, scales)), dtype)
-    if dtype == jnp.float32:
-        return scales
-    # XLA may skip a cast down and up again, and the codes would then fit an unrounded scale.
-    return lax.optimization_barrier(scales.astype(dtype))
+    return round_to(scales, dtype)
 
 
 def _shared_exponent(format: Format, largest: jax.Array) -> jax.Array:

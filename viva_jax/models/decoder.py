@@ -161,7 +161,7 @@ class Body(nnx.Module):
             return tensors.get(block_prefix(index) + name)
 
         config = block_config(config)
-        self.embed_tokens = embed_of(table)
+        self.embed_tokens = embed_of(table, options["compute_dtype"])
         self.layers = nnx.List(
             Block(config, functools.partial(tensor, index), **options)
             for index in range(config.num_hidden_layers)

@@ -160,12 +160,12 @@ def linear_of(kernel: Any, bias: Any, **options: Any) -> Linear:
     return layer
 
 
-def embed_of(table: Any) -> Embed:
-    """A layer around `table [vocabulary, hidden]`."""
+def embed_of(table: Any, compute_dtype: Any) -> Embed:
+    """A layer around `table [vocabulary, hidden]`; `compute_dtype` is for its use as a head."""
     # In any dtype but its own, Flax would cast the whole table for each lookup.
     dtype = jnp.float32 if isinstance(table, CompressedWeight) else table.dtype
     layer = Embed(*table.shape, dtype=dtype, embedding_init=_placeholder, rngs=_NO_RNGS)
-    layer.embedding = _variable(table)
+    layer.embedding, layer.compute_dtype = _variable(table), compute_dtype
     return layer
 
 

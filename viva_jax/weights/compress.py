@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from viva_jax.formats.catalog import FORMATS
+from viva_jax.formats.elements import round_to
 from viva_jax.weights.axes import Axes, AxisSpec
 from viva_jax.weights.checks import as_float_array, require_finite
 from viva_jax.weights.leaves import is_abstract
@@ -50,7 +51,7 @@ def apply_recipe(
             raise ValueError(f"{name}: {error}") from None
         require_finite(w, name)
         if recipe.format in FLOAT_DTYPES:
-            w = w.astype(recipe.format)
+            w = round_to(w, recipe.format)
             if recipe.format == jnp.dtype(jnp.float16).name:
                 require_finite(w, f"{name}, cast to float16 (bfloat16 has a wider range),")
     if recipe.sparsity is not None:
