@@ -22,6 +22,13 @@ def pytest_runtest_setup(item):
         pytest.skip(f"the kernels need JAX 0.11.2 or newer, not {jax.__version__}")
 
 
+@pytest.fixture
+def full_precision():
+    """On a GPU, the plain float32 products that serve as references would round to TF32."""
+    with jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest"):
+        yield
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     """The folder of reference vectors, sample checkpoints and text, which lies beside the clone."""

@@ -14,13 +14,7 @@ GPTQ = vj.Recipe("int4", 32, method="gptq")
 BEST = vj.Recipe(sparsity="2:4", method="best")
 
 
-@pytest.fixture(autouse=True)
-def full_precision():
-    if jax.default_backend() == "cpu":
-        yield
-        return
-    with jax.default_matmul_precision("highest"):
-        yield
+pytestmark = pytest.mark.usefixtures("full_precision")
 
 
 class Two(nnx.Module):

@@ -63,6 +63,17 @@ def test_a_scanned_transformer_matches_its_decompressed_self(transformer):
     close(jax.jit(fast.apply)(small, IDS), jax.jit(model.apply)(vj.linen.decompress(small), IDS))
 
 
+@pytest.mark.gpu
+def test_a_converted_transformer_runs_on_the_kernels(transformer):
+    model, variables = transformer
+    fast, small = vj.linen.compress(model, variables, vj.Recipe("int4", group_size=64), IDS)
+    apply = jax.jit(fast.apply)
+    assert "mosaic_gpu" in apply.lower(small, IDS).as_text()
+    expected = jax.jit(model.apply)(vj.linen.decompress(small), IDS)
+    # Six products a block each round their input and their weight to bfloat16.
+    assert np.linalg.norm(apply(small, IDS) - expected) < 0.02 * np.linalg.norm(expected)
+
+
 def test_an_abstract_model_converts_and_keeps_its_embedding_dense(transformer):
     model, variables = transformer
     summaries = []

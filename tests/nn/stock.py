@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from flax import nnx
 
 IDS = np.arange(10).reshape(2, 5)
@@ -60,10 +59,3 @@ def call(model, x):
 
 def close(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)
-
-
-@pytest.fixture
-def full_precision():
-    """On a GPU, the stock layers' float32 products would otherwise round to TF32."""
-    with jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest"):
-        yield

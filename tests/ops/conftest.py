@@ -1,4 +1,3 @@
-import jax
 import pytest
 
 from tests.ops.cases import StandIn
@@ -7,12 +6,8 @@ from viva_jax.ops import gemm, linear
 
 @pytest.fixture(autouse=True)
 def exact_references(request):
-    """On a GPU, plain float32 products would otherwise round to TF32."""
-    if jax.default_backend() == "cpu" or request.node.name.startswith("test_float32_keeps"):
-        yield
-    else:
-        with jax.default_matmul_precision("highest"):
-            yield
+    if not request.node.name.startswith("test_float32_keeps"):
+        request.getfixturevalue("full_precision")
 
 
 @pytest.fixture

@@ -1,1 +1,0 @@
-from tests.nn.stock import full_precision  # noqa: F401
