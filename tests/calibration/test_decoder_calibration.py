@@ -16,6 +16,7 @@ from tests.models.tiny import LLAMA, random_tensors, reference_logits, write_mod
 from viva_jax import Recipe
 from viva_jax.models import Config, Decoder, blockwise, distilling, folding, pipeline, stages
 from viva_jax.models.block import block_with_inputs
+from viva_jax.models.windows import continued_windows
 
 # Every linear layer, and an untied head, is 64 x 64, so that one program serves them all.
 SQUARE = {"intermediate_size": 64, "num_key_value_heads": 4, "vocab_size": 64}
@@ -99,15 +100,21 @@ def test_tuning_brings_a_block_nearer_the_original(monkeypatch):
 
 
 def test_distilling_lowers_the_divergence_and_keeps_the_pattern():
-    # A model of random weights learns a few windows by heart, and then gains nothing on others.
-    windows = np.random.default_rng(1).integers(0, 64, (256, 32))
-    before, after = (
-        vj.models.calibrate(original(), SPARSE_BEST, windows, distill=steps) for steps in (0, 512)
-    )
+    before, after = calibrated(SPARSE_BEST), calibrated(SPARSE_BEST, distill=256)
     assert divergence(after) < 0.97 * divergence(before)
     old, new = before.tensors()[UP], after.tensors()[UP]
     assert is_two_of_four(new)
     np.testing.assert_array_equal(values(old) == 0, values(new) == 0)
+
+
+@pytest.mark.parametrize(("count", "length"), [(5, 32), (3, 300), (2, 1)])
+def test_continued_windows_start_with_given_text_and_go_on_with_new(count, length):
+    given = np.arange(2 * length, dtype=np.int32).reshape(2, length) % 64
+    new = continued_windows(original(), given, count, lambda *_: None)
+    assert new.shape == (count, length)
+    counts_up = np.diff(new[0]) % 64 == 1
+    start = min(length, 256) // 4
+    assert counts_up[: start - 1].all() and (length == 1 or counts_up[start:256].mean() < 0.5)
 
 
 def test_the_report_gives_each_layers_error_and_the_progress_reaches_its_end():

@@ -9,7 +9,7 @@ import viva_jax as vj
 from tests.calibration.inputs import IN, OUT, correlated, error, is_two_of_four, values, weight
 from viva_jax import Recipe
 from viva_jax.calibration import Statistics, compress, gather
-from viva_jax.calibration.feedback import DAMPING, refit
+from viva_jax.calibration.feedback import DAMPING, REFIT_SHARE, refit
 from viva_jax.calibration.knapsack import choose
 from viva_jax.calibration.methods import compress_with_outcome, describe, plain
 from viva_jax.weights.parts import unpack
@@ -169,10 +169,10 @@ def test_the_size_of_the_inputs_does_not_matter(size):
     assert error(UNSEEN, W, ours) == pytest.approx(unseen_error(SPARSE_BEST), rel=0.05)
 
 
-def test_refit_undoes_a_shrinking_of_the_inputs():
+def test_refit_undoes_its_share_of_a_shrinking_of_the_inputs():
     x = 0.8 * weight(2, (1024, IN))
     refitted = refit(W, gather(x), x.T @ (0.25 * x @ W))
-    assert error(x, 1.25 * W, refitted) < 0.01
+    assert error(x, (1 + 0.25 * REFIT_SHARE / (1 + DAMPING)) * W, refitted) < 0.01
 
 
 def test_the_knapsack_spends_where_it_saves_most_and_stays_within_the_budget():

@@ -15,8 +15,10 @@ from viva_jax.weights.parts import Parts, pad_to
 from viva_jax.weights.recipe import Recipe, encoding_of
 
 # The share of its energy that each input gains as damping; each failed attempt multiplies it by 10.
-DAMPING = 0.03
+DAMPING = 0.1
 ATTEMPTS = 4
+# A full refit learns the calibration inputs by heart, and does worse on others than part of one.
+REFIT_SHARE = 0.65
 REFINING_SWEEPS = 3
 
 
@@ -42,7 +44,7 @@ def damp(gram: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 @jax.jit
 def refit(matrix: jax.Array, statistics: Statistics, missing: jax.Array) -> jax.Array:
-    """Returns the float32 weight that best adds what its outputs lack.
+    """Returns the float32 weight, moved towards the one that best adds what its outputs lack.
 
     Args:
         matrix: `[in, out]`.
@@ -51,7 +53,7 @@ def refit(matrix: jax.Array, statistics: Statistics, missing: jax.Array) -> jax.
     """
     _, factor = damp(statistics.gram)
     half = jax.scipy.linalg.solve_triangular(factor, missing)
-    return matrix + jax.scipy.linalg.solve_triangular(factor, half, trans="T")
+    return matrix + REFIT_SHARE * jax.scipy.linalg.solve_triangular(factor, half, trans="T")
 
 
 def solve_with_feedback(

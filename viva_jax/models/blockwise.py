@@ -169,8 +169,8 @@ def _measure(
     return lax.scan(add, jax.tree.map(jnp.zeros_like, shapes), batches)[0]
 
 
-def _inverse_size(x: jax.Array) -> jax.Array:
-    energy = jnp.mean(x * x, -1, keepdims=True)
+def _inverse_size(x: jax.Array, axis: int | tuple[int, ...] = -1) -> jax.Array:
+    energy = jnp.mean(x * x, axis, keepdims=True)
     return jnp.where(energy > 0, lax.rsqrt(energy), 0)
 
 
@@ -210,4 +210,7 @@ def _train(
 
 @jax.jit
 def _distance(y: jax.Array, target: jax.Array) -> jax.Array:
-    return jnp.sum(((y - target) * _inverse_size(target)) ** 2)
+    """Squared errors by their token's size, and by their channel's, so that no few decide all."""
+    by_token = _inverse_size(target)
+    by_channel = _inverse_size(target * by_token, (0, 1))
+    return jnp.sum(((y - target) * by_token) ** 2 * by_channel)

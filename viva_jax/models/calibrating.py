@@ -11,7 +11,7 @@ from viva_jax.arguments import read_count
 from viva_jax.models.blockwise import Part
 from viva_jax.models.budget import allocate_bits
 from viva_jax.models.decoder import Decoder, require_decoder
-from viva_jax.models.distilling import distill_tensors
+from viva_jax.models.distilling import distill_tensors, distilling_windows
 from viva_jax.models.pipeline import calibrate_tensors, require_calibratable, with_head
 from viva_jax.models.progress import Progress, quiet
 from viva_jax.models.resuming import Journal
@@ -51,7 +51,8 @@ def calibrate(
             model samples its own text.
         bits: The average bits a weight to meet, by a format for each layer; see `allocate_bits`.
         distill: Steps of one window each that then train the whole model to predict as the
-            original does. This needs the whole model on the device.
+            original does, on text that the original samples from pieces of `windows`. This needs
+            the whole model on the device.
         checkpoint: A folder for finished steps. The same call goes on from them after an
             interruption, and removes them when it is done.
         progress: Called with a description, the steps done, and their number.
@@ -76,7 +77,8 @@ def calibrate(
     part = calibrate_tensors(model.config, tensors, recipes, ids, journal, progress)
     result = tensors | part.tensors
     if distill:
-        result |= distill_tensors(model.config, result, tensors, ids, distill, journal, progress)
+        text = distilling_windows(model, ids, distill, journal, progress)
+        result |= distill_tensors(model.config, result, tensors, text, distill, journal, progress)
     compressed = _twin(model, result)
     journal.clear()
     if report is not None:

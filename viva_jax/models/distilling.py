@@ -17,7 +17,7 @@ from viva_jax.calibration.products import rough_dot
 from viva_jax.models import trainable
 from viva_jax.models.block import rms_norm
 from viva_jax.models.config import Config, block_prefix
-from viva_jax.models.decoder import head_from
+from viva_jax.models.decoder import Decoder, head_from
 from viva_jax.models.pipeline import (
     HEAD_WEIGHT,
     NORM,
@@ -32,10 +32,25 @@ from viva_jax.models.progress import Progress
 from viva_jax.models.resuming import Journal
 from viva_jax.models.stages import Weights, dense, rough_block, run_windows
 from viva_jax.models.trainable import Rates, Trainee
+from viva_jax.models.windows import continued_windows
 
 RATES = Rates(values=0.002, scales=0.001, norms=0.001)
 DEFAULT_STEPS = 256
 SECONDS_BETWEEN_SAVES = 300
+MOST_WINDOWS = 256  # the device holds their inputs and targets
+
+
+def distilling_windows(
+    teacher: Decoder, windows: np.ndarray, steps: int, journal: Journal, progress: Progress
+) -> np.ndarray:
+    """A new window for each step. Training would learn the calibration windows by heart."""
+    count = min(steps, MOST_WINDOWS)
+    entry = f"sampled-{count}"
+    if journal.has(entry):
+        return np.asarray(journal.read(entry))
+    sampled = continued_windows(teacher, windows, count, progress)
+    journal.write(entry, sampled)
+    return sampled
 
 
 def distill_tensors(

@@ -24,6 +24,8 @@ CALIBRATION_WINDOWS = 32
 SAMPLING_SEED = 1
 # Far more than a token takes on average, so that only the start of a large file is tokenized.
 CHARACTERS_A_TOKEN = 16
+# Sampling reads the whole KV cache for each token, so short passages are cheaper than windows.
+PASSAGE_SIZE, PASSAGES_AT_ONCE = 256, 64
 
 
 def calibration_windows(
@@ -109,6 +111,25 @@ def sample_windows(
         columns.append(block)
         (progress or quiet)("Sampling text", sum(c.shape[1] for c in columns), size)
     return np.concatenate(columns, axis=1)
+
+
+def continued_windows(
+    model: Decoder, windows: np.ndarray, count: int, progress: Progress
+) -> np.ndarray:
+    """`count` new windows of like text: pieces of `windows`, each continued by the model."""
+    length = windows.shape[1]
+    size, generator = min(PASSAGE_SIZE, length), np.random.default_rng(SAMPLING_SEED)
+    pieces = np.lib.stride_tricks.sliding_window_view(windows.ravel(), max(1, size // 4))
+    wanted = -(-count * length // size)
+    batches, passages = -(-wanted // PASSAGES_AT_ONCE), []
+    for index in range(batches):
+        progress("Sampling text", index, batches)
+        starts = generator.choice(pieces, -(-wanted // batches))
+        sampler = make_sampler(1.0, 1.0, SAMPLING_SEED + 1 + index)
+        blocks = token_blocks(model, starts.tolist(), size - starts.shape[1], sampler)
+        passages.append(np.concatenate([starts, *blocks], axis=1))
+    progress("Sampling text", batches, batches)
+    return np.ravel(passages)[: count * length].reshape(count, length)
 
 
 def as_windows(config: Config, batches: Any, name: str = "windows") -> np.ndarray:
