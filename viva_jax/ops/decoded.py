@@ -69,6 +69,6 @@ def _not_before(x: jax.Array, w: Weight) -> Weight:
     """
     if not isinstance(w, CompressedWeight) or not x.size:
         return w
-    zero = (x[0, 0] > jnp.inf).astype(jnp.uint32)
+    zero = (x[:, 0] > jnp.inf).any().astype(jnp.uint32)  # rows on an explicit mesh cannot be cut
     metadata = None if w._metadata is None else w._metadata | zero
     return dataclasses.replace(w, _codes=w._codes | zero, _metadata=metadata)
