@@ -23,6 +23,7 @@ import viva_jax as vj
 from benchmarks import peers, report
 from benchmarks.kernels import as_torch
 from viva_jax.kernels import timing
+from viva_jax.weights.leaves import tree_bytes
 
 STACKS = ((64, 2048, 1536), (8, 4096, 14336))
 RECIPES = {128: ("bfloat16", "int4", "int4+2:4"), 32768: ("bfloat16", "2:4")}
@@ -59,7 +60,7 @@ def measure(stack, rows, pool):
         calls[f"Pallas {tuning}"] = functools.partial(pallas, tuning), dense
     shapes, programs = (x, jnp.zeros(stack[0], jnp.int32)), {}
     for name, (function, w) in calls.items():
-        count = timing.copy_count(timing.tree_bytes(w), rows)
+        count = timing.copy_count(tree_bytes(w), rows)
         programs[name] = pool.submit(timing.lower_over(function, shapes, w, count).compile), count
     for routing, sizes in routings(rows, stack[0]).items():
         timers = {

@@ -30,6 +30,7 @@ from viva_jax.kernels.choice import choose
 from viva_jax.kernels.describe import describe
 from viva_jax.kernels.run import run_product
 from viva_jax.kernels.token_kernel import quantize_on_device
+from viva_jax.weights.leaves import tree_bytes
 
 SHAPES = ((4096, 4096), (4096, 14336), (14336, 4096), (8192, 28672), (3584, 18944))
 TOKENS = (1, 16, 64, 256, 1024, 4608)
@@ -118,7 +119,7 @@ class Shape:
             weights = (self.packers[case.recipe][1],) * case.weights
             for tokens in (count for count in token_counts if count >= case.fewest_tokens):
                 given = jax.eval_shape(functools.partial(self.given, tokens))
-                count = timing.copy_count(timing.tree_bytes(weights), tokens)
+                count = timing.copy_count(tree_bytes(weights), tokens)
                 lowered = timing.lower_over(case.function, given, weights, count)
                 self.programs[name, tokens] = pool.submit(lowered.compile), count
 
@@ -176,7 +177,7 @@ class Shape:
         for name, microseconds in timing.in_turns(timers).items():
             record = {"case": name, "inputs": self.size[0], "outputs": self.size[1]}
             if name in self.cases:
-                record["bytes"] = timing.tree_bytes(self.packers[self.cases[name].recipe][1])
+                record["bytes"] = tree_bytes(self.packers[self.cases[name].recipe][1])
             yield record | {"tokens": tokens, "microseconds": round(microseconds, 2)}
 
 

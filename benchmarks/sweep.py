@@ -30,6 +30,7 @@ from viva_jax.kernels.card import default_card
 from viva_jax.kernels.choice import ranked
 from viva_jax.kernels.run import run_product, tuning_from
 from viva_jax.kernels.trial import Trial, reference, worst_error
+from viva_jax.weights.leaves import tree_bytes
 
 
 def draw(job, product, card):
@@ -57,7 +58,7 @@ def measure(job, path):
     trial = Trial(**job["trial"])
     card = default_card().portable() if job.get("portable") else default_card()
     product, key, shapes = trial.product, jax.random.PRNGKey(0), trial.shapes
-    count = timing.copy_count(timing.tree_bytes(shapes.weights), trial.tokens)
+    count = timing.copy_count(tree_bytes(shapes.weights), trial.tokens)
 
     def prepare(key):
         operands = trial.operands(key)

@@ -32,10 +32,6 @@ def turn_seconds(tokens: int, shortest: float) -> float:
     return 0.1 if tokens >= 1024 else shortest
 
 
-def tree_bytes(tree: Any) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
-
-
 def copy_of(tree: Any) -> Any:
     return jax.tree.map(jnp.copy, tree)
 
