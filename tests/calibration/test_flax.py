@@ -98,12 +98,17 @@ def test_an_expert_that_saw_no_token_is_rounded_plainly_and_the_report_says_so()
     assert "1 of 3 saw no input (1): plain rounding there" in str(reports[0])
 
 
-@pytest.mark.parametrize("recipe", [GPTQ, BEST], ids=lambda recipe: recipe.method)
-def test_linen_is_calibrated_like_nnx(recipe):
+@pytest.mark.parametrize(("recipe", "example"), [(GPTQ, [X[:512]]), (BEST, [])])
+def test_linen_is_calibrated_like_nnx(recipe, example):
     model = Two()
     variables = {"params": nnx.to_pure_dict(nnx.state(model))}
     module, compressed = vj.linen.compress(
-        LinenTwo(), variables, recipe, X[:512], calibration=BATCHES, compute_dtype=jnp.float32
+        LinenTwo(),
+        variables,
+        recipe,
+        *example,
+        calibration=iter(BATCHES),
+        compute_dtype=jnp.float32,
     )
     expected = compress(model, recipe, calibration=BATCHES)(UNSEEN)
     np.testing.assert_allclose(module.apply(compressed, UNSEEN), expected, atol=1e-4)

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax.errors import ScopeCollectionNotFound
 
 import viva_jax as vj
 
@@ -175,6 +176,50 @@ def test_wrong_calls_say_what_would_work(transformer):
         vj.linen.compress(model, variables["params"], "int4", IDS)
     with pytest.raises(TypeError, match=r"linen\.Module"):
         vj.linen.compress(variables, model, "int4", IDS)
+
+
+class Outer(nn.Module):
+    inner: nn.Module
+
+    def __call__(self, x, own_variables=None):
+        return self.inner(x) if own_variables is None else self.inner.apply(own_variables, x)
+
+
+@pytest.mark.parametrize("layer", [nn.Dense(64), nn.Sequential([nn.Dense(64)]), Outer(Scaled(64))])
+def test_a_converted_model_never_runs_without_its_conversion(layer):
+    variables = layer.init(KEY, X)
+    aware = vj.linen.quantization_aware(layer, variables, "int8", X)
+    for call in (
+        lambda: Outer(aware).apply({"params": {"inner": variables["params"]}}, X),
+        lambda: nn.apply(lambda module: module(X), aware)(variables),
+        lambda: aware.bind(variables),
+    ):
+        with pytest.raises(TypeError, match="convert the outermost"):
+            call()
+    np.testing.assert_array_equal(Outer(aware).apply({}, X, variables), aware.apply(variables, X))
+    jax.tree.map(np.testing.assert_array_equal, aware.init(KEY, X), variables)
+
+
+def test_only_a_missing_kernel_is_blamed_on_the_conversion():
+    model = nn.Sequential([nn.Dense(64), nn.BatchNorm(use_running_average=True)])
+    variables = model.init(KEY, X)
+    aware = vj.linen.quantization_aware(model, variables, "int8", X)
+    with pytest.raises(ScopeCollectionNotFound, match="batch_stats"):
+        jax.eval_shape(aware.apply, {"params": variables["params"]}, X)
+
+
+def test_a_file_restores_into_an_abstract_model_with_its_logical_axes(tmp_path):
+    init = nn.with_logical_partitioning(nn.initializers.normal(1.0), ("embed", "mlp"))
+    model, path = nn.Dense(64, kernel_init=init), tmp_path / "model.safetensors"
+    variables = model.init(KEY, X)
+    fast, small = vj.linen.compress(model, variables, "int8", X)
+    vj.save(path, small)
+    again, shapes = vj.linen.compress(model, jax.eval_shape(model.init, KEY, X), "int8", X)
+    restored = vj.load(path, like=shapes)
+    np.testing.assert_array_equal(again.apply(restored, X), fast.apply(small, X))
+    assert jax.tree.structure(vj.linen.decompress(restored)) == jax.tree.structure(variables)
+    with pytest.raises(ValueError, match="compressed already"):
+        vj.linen.compress(model, restored, "int8", X)
 
 
 def test_quantization_aware_training_computes_what_is_deployed():

@@ -9,7 +9,7 @@ from flax import linen
 from jax.typing import DTypeLike
 
 from viva_jax.linen import editing
-from viva_jax.linen.finding import find_layers
+from viva_jax.linen.finding import find_layers, find_layers_by_batch
 from viva_jax.linen.variables import boxed, flat_weights, unboxed, with_weights
 from viva_jax.nn import selection
 from viva_jax.nn.calibrate import calibrate
@@ -47,7 +47,8 @@ def compress(
         recipe: A `Recipe`, a short name such as "int4", or rules by path.
         *args: An example of the model's inputs, as for `apply`; shapes will do. The call is
             traced to find the layers, and those that it does not reach stay dense.
-        calibration: Batches of the model's inputs, for a recipe whose method needs data.
+        calibration: Batches of the model's inputs, for a recipe whose method needs data. The
+            first serves as the example if there is none.
         inplace: Changes `variables` too, which lets go of each dense kernel as it is replaced.
         compute_dtype: What compressed layers round their inputs to, as in `viva_jax.nn.compress`.
         backend: "auto", "pallas" or "xla".
@@ -55,7 +56,10 @@ def compress(
         **kwargs: For `apply`, such as `method` or `train=False`.
     """
     options, rules = layer_options(compute_dtype, backend), Rules(recipe)
-    layers = find_layers(model, variables, *args, **kwargs)
+    if calibration is None or args:
+        layers = find_layers(model, variables, *args, **kwargs)
+    else:
+        layers, calibration = find_layers_by_batch(model, variables, calibration, **kwargs)
     if inplace and not isinstance(variables, dict):
         raise TypeError(f"inplace=True needs a dict of variables, not a {type(variables).__name__}")
     jobs, skipped = selection.select(layers, rules)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import re
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -29,7 +30,7 @@ _METHODS = {
         (linen.Embed, "setup"),
         (linen.Embed, "__call__"),
         (linen.Embed, "attend"),
-        (own.Dense, "operands"),
+        (own.Dense, "_operands"),
     )
 }
 # `linen.jit` would otherwise reuse a trace that was made under other interceptors.
@@ -69,7 +70,7 @@ class Interceptor:
         kernel = None if method is None else own.special_kernel(module, name)
         if kernel is None:
             return call(*args, **kwargs)
-        if method == "operands":
+        if method == "_operands":
             *operands, options = call(*args, **kwargs)
             return (*operands, options | self._options())
         if method == "setup":
@@ -90,7 +91,7 @@ class Interceptor:
             return products.look_up(kernel, inputs).astype(module.dtype or kernel.dtype)
         bias = linen.unbox(module.get_variable("params", "bias")) if module.use_bias else None
         if module.use_bias and bias is None:
-            raise ValueError(f"the variables hold no bias for {'/'.join(module.path)}")
+            raise ValueError(f"the variables hold no bias for {own.name_of(module)}")
         x, kernel, bias = own.promoted(module, inputs, kernel, bias)
         multiply: Any = functools.partial(
             products.linear,
@@ -145,9 +146,7 @@ def conversion_of(model: linen.Module) -> Conversion:
 
 def converted(model: Any, conversion: Conversion) -> Any:
     """The same module, as an instance of a subclass whose `apply` follows `conversion`."""
-    kind = _subclass(getattr(model, "_original_class", type(model)), conversion)
-    fields = (field.name for field in dataclasses.fields(model) if field.init)
-    return kind(**{name: getattr(model, name) for name in fields})
+    return _recast(model, _subclass(getattr(model, "_original_class", type(model)), conversion))
 
 
 def observe(
@@ -169,13 +168,21 @@ def with_wrappers(model: Any, wrappers: Mapping[str, Wrapper], **options: Any) -
     return converted(model, Conversion(interceptor, (*conversion.wrappers, *wrappers.items())))
 
 
+def _recast(model: Any, kind: Any) -> Any:
+    """An unbound module of class `kind`, with the fields of `model`."""
+    names = (field.name for field in dataclasses.fields(model) if field.init)
+    return kind(**{name: getattr(model, name) for name in names} | {"parent": None})
+
+
 def _subclass(kind: Any, conversion: Conversion) -> type:
+    """Its instances never run themselves: `apply` and `init` hand over to one of `kind`."""
+
     def apply(self: Any, variables: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         try:
             with intercepting(conversion.interceptor, conversion.interceptor):
-                result = kind.apply(self, conversion.merged(variables), *args, **kwargs)
+                result = _recast(self, kind).apply(conversion.merged(variables), *args, **kwargs)
         except (errors.ScopeParamNotFoundError, errors.ScopeCollectionNotFound) as error:
-            if COMPRESSED in variables:
+            if COMPRESSED in variables or not re.search('"(kernel|embedding)"', str(error)):
                 raise
             raise ValueError(
                 "a parameter is missing; a compressed model's kernels are in the collection "
@@ -189,12 +196,21 @@ def _subclass(kind: Any, conversion: Conversion) -> type:
         after = flat_weights(result[1]) | {path: before[path] for path in wrapped}
         return result[0], with_weights(result[1], after)
 
-    def bind(self: Any, *args: Any, **kwargs: Any) -> Any:
-        raise TypeError("a converted model runs through apply; it cannot be bound")
+    def init_with_output(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return _recast(self, kind).init_with_output(*args, **kwargs)
+
+    def refuse(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # Any other way in would run the dense layers, and silently leave out the wrappers.
+        raise TypeError(
+            f"a converted {kind.__name__} runs only through its own apply; it cannot be bound, or "
+            "be called by another module, so convert the outermost one"
+        )
 
     namespace = {
         "apply": linen.nowrap(apply),
-        "bind": linen.nowrap(bind),
+        "init_with_output": linen.nowrap(init_with_output),
+        "bind": linen.nowrap(refuse),
+        "setup": refuse,
         "_conversion": conversion,
         "_original_class": kind,
         "__module__": kind.__module__,

@@ -1,16 +1,19 @@
 """Finding the kernels of a Linen model, whose layers exist only while it runs."""
 
-from collections.abc import Mapping
+import functools
+import itertools
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from flax import linen
 
-from viva_jax.linen.editing import einsum_of, intercepting, stock_method
+from viva_jax.linen.editing import conversion_of, converted, einsum_of, intercepting, stock_method
 from viva_jax.linen.variables import COMPRESSED, flat_weights, unboxed
 from viva_jax.nn import finding, hooks
 from viva_jax.nn.finding import Layer
+from viva_jax.nn.watching import NO_BATCH, as_batches, call_with
 
 
 def find_layers(
@@ -25,6 +28,8 @@ def find_layers(
             f"expected a linen.Module, not {type(model).__name__}; vj.nn takes NNX models"
         )
     weights = {"/".join(path): unboxed(w) for path, w in flat_weights(variables).items()}
+    if COMPRESSED in variables:  # such as from a file, which holds no model
+        model = converted(model, conversion_of(model))
     found: dict[str, Layer] = {}
     callers: list[linen.Module] = []
 
@@ -48,6 +53,17 @@ def find_layers(
     weights.clear()  # JAX's caches may keep `record`, and must not keep the dense kernels with it
     found.clear()
     return [layer for layer in layers if layer is not None]
+
+
+def find_layers_by_batch(
+    model: linen.Module, variables: Mapping[str, Any], batches: Iterable[Any], **kwargs: Any
+) -> tuple[list[Layer], Iterable[Any]]:
+    """Takes the first batch for the example call, and also returns the batches, all unread."""
+    rest = iter(as_batches(batches))
+    for first in rest:
+        find = functools.partial(find_layers, model, variables, **kwargs)
+        return call_with(find, first), itertools.chain([first], rest)
+    raise ValueError(NO_BATCH)
 
 
 def _trace(model: Any, variables: Any, args: tuple, kwargs: dict, interceptor: Any) -> None:

@@ -36,11 +36,11 @@ class Dense(linen.Dense):
     backend: str = "auto"
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
-        x, kernel, bias, options = self.operands(inputs)
+        x, kernel, bias, options = self._operands(inputs)
         return products.linear(x, kernel, bias, activation=self.activation, **options)
 
     @linen.compact
-    def operands(self, x: jax.Array) -> tuple:
+    def _operands(self, x: jax.Array) -> tuple:
         """The promoted input, kernel and bias, and the options of their product."""
         if self.dot_general is not None or self.dot_general_cls is not None:
             raise ValueError("this layer has its own product; for a dot_general, use linen.Dense")
@@ -65,7 +65,7 @@ class Dense(linen.Dense):
             return self.param("kernel", init)
         if self.has_variable("params", "kernel"):
             raise ValueError(
-                f"{'/'.join(self.path)} has a recipe, but its kernel in these variables is dense; "
+                f"{name_of(self)} has a recipe, but its kernel in these variables is dense; "
                 "leave the recipe out, and convert the model with vj.linen.compress"
             )
         return self.variable(COMPRESSED, "kernel", lambda: init(self.make_rng("params"))).value
@@ -101,10 +101,15 @@ class GatedMLP(linen.Module):
             "backend",
         ]
         dense = functools.partial(Dense, use_bias=False, **{n: getattr(self, n) for n in shared})
-        x, gate, _, options = dense(features=self.hidden_features, name="gate_proj").operands(x)
-        x, up, _, _ = dense(features=self.hidden_features, name="up_proj").operands(x)
+        x, gate, _, options = dense(features=self.hidden_features, name="gate_proj")._operands(x)
+        x, up, _, _ = dense(features=self.hidden_features, name="up_proj")._operands(x)
         hidden = products.gated_linear(x, gate, up, activation=self.activation, **options)
         return dense(features=x.shape[-1], name="down_proj")(hidden)
+
+
+def name_of(module: linen.Module) -> str:
+    """The module's path, or for the outermost one, its class."""
+    return "/".join(module.path) or type(module).__name__
 
 
 def special_kernel(module: linen.Module, name: str) -> Kernel | None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-from flax import linen, traverse_util
+from flax import linen, struct, traverse_util
 
 from viva_jax.nn.products import Wrapped
 from viva_jax.weights.sharding import leaf_shardings
@@ -15,7 +15,13 @@ COMPRESSED = "compressed"
 
 
 class PartitionedWeight(linen.Partitioned):
-    """Annotates a compressed weight with the names of the dense array's axes."""
+    """Annotates a compressed weight with the names of the dense array's axes.
+
+    Attributes:
+        dense_box: The array's own box, emptied. It may be of a subclass, as for logical axes.
+    """
+
+    dense_box: Any = struct.field(pytree_node=False, default=None)
 
     def unbox(self, apply_constraint: bool = True) -> Any:
         return self.value
@@ -42,11 +48,10 @@ def boxed(weight: Any, like: Any) -> Any:
         return weight
     if not isinstance(like, linen.Partitioned):
         return like.replace_boxed(weight)
+    box = like.dense_box if isinstance(like, PartitionedWeight) else like
     if isinstance(weight, CompressedWeight | Wrapped):
-        return PartitionedWeight(weight, like.names, like.mesh)
-    if isinstance(like, PartitionedWeight):
-        return linen.Partitioned(weight, like.names, like.mesh)
-    return like.replace_boxed(weight)
+        return PartitionedWeight(weight, like.names, like.mesh, box.replace(value=None, names=()))
+    return box.replace(value=weight, names=like.names)
 
 
 def flat_weights(variables: Mapping[str, Any]) -> dict[tuple[str, ...], Any]:

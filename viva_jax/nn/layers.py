@@ -58,7 +58,7 @@ class Linear(nnx.Linear):
             self.kernel = holding(weight, self.kernel)
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
-        x, kernel, bias = self.operands(inputs)
+        x, kernel, bias = self._operands(inputs)
         y = products.linear(
             x,
             kernel,
@@ -71,7 +71,7 @@ class Linear(nnx.Linear):
         )
         return products.resharded(y, out_sharding)
 
-    def operands(self, x: jax.Array) -> tuple:
+    def _operands(self, x: jax.Array) -> tuple:
         """The input, the kernel and the bias, in the dtype that `nnx.Linear` would give them."""
         bias = None if self.bias is None else self.bias[...]
         return products.Promote(self.promote_dtype)((x, self.kernel[...], bias), dtype=self.dtype)
@@ -102,8 +102,8 @@ class GatedMLP(nnx.Module):
         self.activation = activation
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x, gate, _ = self.gate_proj.operands(x)
-        x, up, _ = self.up_proj.operands(x)
+        x, gate, _ = self.gate_proj._operands(x)
+        x, up, _ = self.up_proj._operands(x)
         hidden = products.gated_linear(
             x,
             gate,

@@ -18,6 +18,7 @@ from viva_jax.nn.observing import Observer, observe
 
 # Given an observer and the layers' paths, returns the model's forward pass with it attached.
 Watchable = Callable[[Observer, Collection[str]], Callable[..., Any]]
+NO_BATCH = "calibration holds no batch; an iterator can be used only once"
 
 
 def statistics(model: nnx.Module, batches: Iterable[Any]) -> dict[str, Statistics]:
@@ -68,7 +69,7 @@ def gather_layers(
         run(batch)
         count += 1
     if not count:
-        raise ValueError("calibration holds no batch; an iterator can be used only once")
+        raise ValueError(NO_BATCH)
     by_path = {layer.path: layer for layer in layers}
     return {path: _stacked(by_path[path], sums.pop(path, {})) for path in {**sums, **by_path}}
 
