@@ -141,7 +141,9 @@ class Net(nnx.Module):
 def test_flax_state_restores_into_another_model_or_an_abstract_one(path, saved):
     net, other = Net(0), Net(1)
     vj.save(path, saved(net))
-    assert list(vj.load(path)["layers"]) == [0, 1]
+    # Released files hold these paths, so a converted layer must keep them.
+    layers = {key: sorted(layer) for key, layer in vj.load(path)["layers"].items()}
+    assert list(layers.items()) == [(0, ["bias", "kernel"]), (1, ["bias", "kernel"])]
     updated = Net(2)
     nnx.update(updated, vj.load(path, like=nnx.state(updated)))
     copies = [vj.load(path, like=like) for like in (other, nnx.eval_shape(lambda: Net(3)))]
@@ -165,11 +167,13 @@ def test_like_must_fit_but_need_not_know_of_calibration(path):
     w = vj.quantize(DENSE, "int4")
     calibrated = pack(dataclasses.replace(unpack(w), input_scales=jnp.full(64, 2.0)))
     vj.save(path, {"w": calibrated, "b": [DENSE], "step": jnp.int32(5)})
+    turned = jax.eval_shape(lambda: vj.quantize(DENSE, "int4", in_axis=1))
     good = {"w": w, "b": [DENSE], "step": 0}
     assert_same_bits(vj.load(path, like=good)["w"], calibrated)
     for change, message in [
         ({"w": DENSE}, "holds w as float32.* in int4.*compress `like`"),
         ({"w": vj.quantize(DENSE, "int8")}, "in int4.*but `like` has .* in int8"),
+        ({"w": turned}, r"`like` has .* with in_axis=\(1,\) and out_axis=\(0,\)"),
         ({"b": [DENSE.T]}, r"holds b/0 as float32\[64, 16\], but `like` has float32\[16, 64\]"),
         ({"b": [np.float16(DENSE)]}, "b/0 as float32.*float16"),
         ({"b": [None]}, "b/0 as float32.*None"),

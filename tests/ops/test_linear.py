@@ -101,6 +101,12 @@ def test_a_gated_pair_may_differ_in_recipe_and_have_two_biases():
     assert_close(y, np.tanh(gate + BIAS) * (up - BIAS))
 
 
+def test_two_nvfp4_weights_keep_their_own_global_scales():
+    gate, up = vj.compress([W, 10 * UP], "nvfp4")
+    expected = ACTIVATIONS["silu"](wide(X) @ wide(gate)) * (wide(X) @ wide(up))
+    assert_close(vj.gated_linear(X, gate, up), expected)
+
+
 def test_first_and_second_derivatives_match_the_dense_ones():
     def derivatives(layer):
         def loss(x, up, bias):

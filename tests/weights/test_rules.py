@@ -1,5 +1,7 @@
 """Recipes, and which leaves of a tree they reach."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -71,6 +73,20 @@ def test_a_list_is_compressed_whole():
 def test_the_first_match_wins():
     rules = {"*lm_head*": None, "heads.1": "int8", "*.mlp.weight": "nf4", "*": "int4"}
     assert [w.format for w in compressed(MODEL, rules).values()] == ["int4", "int8", "nf4"]
+
+
+def test_a_rule_that_never_wins_is_warned_of():
+    with pytest.warns(UserWarning, match=r"'\*lm_head\*' has no effect.*before '\*'"):
+        assert list(compressed(MODEL, {"*": "int4", "*lm_head*": None})) == KERNELS
+    with warnings.catch_warnings(action="error"):
+        Rules({"a": "int8", "?": "nf4", "b": "nf4", "*": "int4"}).require_matches(["a", "b"])
+
+
+def test_a_recipe_reads_a_dtype_as_its_name():
+    recipe = vj.Recipe(np.dtype("int8"), input_format=np.dtype("int8"))
+    assert repr(recipe) == repr(as_recipe("w8a8"))
+    with pytest.raises(ValueError, match="unknown format 'float64'"):
+        vj.Recipe(np.dtype("float64"))
 
 
 def test_an_embedding_is_compressed_along_its_rows_when_a_rule_names_it():

@@ -24,6 +24,7 @@ from viva_jax.checkpoints.documents import Fields, brief, parse_json
 from viva_jax.checkpoints.entries import Entry, dense_entry
 from viva_jax.checkpoints.stored import PARTS, Description, stored_entry, to_stored
 from viva_jax.checkpoints.trees import Slot, TreePath, decode_tree, encode_tree, label, map_slots
+from viva_jax.weights.checks import refuse_cast
 from viva_jax.weights.weight import CompressedWeight
 
 FORMAT = "viva-jax"
@@ -77,6 +78,7 @@ class TreeWriter:
         return add(name, leaf)
 
     def _add_weight(self, name: str, weight: CompressedWeight) -> Any:
+        refuse_cast(weight, name)
         self._weights[name] = Description.of(weight).to_json()
         # Reading the description back ensures that nothing is written that would be refused.
         description = Description.from_json(Fields(self._weights[name], f"cannot save {name}: it"))

@@ -108,7 +108,9 @@ def _facts(leaf: Any) -> tuple[tuple[int, ...] | None, str]:
         encoding = leaf.encoding if isinstance(leaf, Entry) else leaf._encoding
         axes = leaf.axes if isinstance(leaf, Entry) else leaf._axes
         kind = f" in {encoding.describe()}" if encoding else ""
-        kind += f" along {axes}" if axes != type(axes)() else ""
+        if axes != type(axes)():
+            ins, outs = axes.positions(len(leaf.shape))
+            kind += f" with in_axis={ins} and out_axis={outs}"
         return leaf.shape, f"{leaf.dtype}{list(leaf.shape)}{kind}"
     if hasattr(leaf, "shape") and hasattr(leaf, "dtype"):
         return tuple(leaf.shape), f"{leaf.dtype}{list(leaf.shape)}"

@@ -43,16 +43,9 @@ class Description:
     def of(cls, weight: CompressedWeight) -> "Description":
         optional = {name: getattr(weight, f"_{name}") for name in PARTS[2:]}
         present = {"codes": True, "places": weight.sparsity, **optional}
-        axes, rank = weight._axes, weight.ndim
-        source = np.argsort(axes.transpose(rank)).tolist()
-        split = rank - len(axes.out_shape)
-        return cls(
-            weight._encoding,
-            weight.shape,
-            tuple(source[split - len(axes.in_shape) : split]),
-            tuple(source[split:]),
-            tuple(name for name in PARTS if present[name] is not None),
-        )
+        ins, outs = weight._axes.positions(weight.ndim)
+        parts = tuple(name for name in PARTS if present[name] is not None)
+        return cls(weight._encoding, weight.shape, ins, outs, parts)
 
     @classmethod
     def from_json(cls, fields: Fields) -> "Description":

@@ -53,10 +53,3 @@ FORMATS = {
     )
 }
 INPUT_FORMATS = ("int8", "fp8")
-
-
-def get_format(name: str) -> Format:
-    """Looks a format up by name, or raises a `ValueError` that lists them."""
-    if not isinstance(name, str) or name not in FORMATS:
-        raise ValueError(f"unknown format {name!r}; choose one of {', '.join(FORMATS)}")
-    return FORMATS[name]

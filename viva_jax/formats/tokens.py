@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from viva_jax.formats.catalog import get_format
+from viva_jax.formats.catalog import FORMATS
 from viva_jax.formats.grid import Grid, encode, fit_grid
 
 
@@ -15,7 +15,7 @@ def quantize_tokens(
 
     Inside `shard_map`, the devices along `split_axes` each hold a part of every token.
     """
-    format = get_format(input_format)
+    format = FORMATS[input_format]
     column = x.astype(jnp.float32)[..., None]
     scales = fit_grid(format, column, dtype=jnp.float32).scales
     if split_axes:

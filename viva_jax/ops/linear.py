@@ -13,6 +13,7 @@ from viva_jax.ops.operands import Weight, bias_operand, operand, weight_operand
 from viva_jax.ops.options import Activation, Options, finish, read_options
 from viva_jax.ops.product import product
 from viva_jax.ops.tiles import zero_past_groups
+from viva_jax.weights.checks import refuse_cast
 from viva_jax.weights.sharding import explicit_mesh
 from viva_jax.weights.weight import CompressedWeight
 
@@ -115,6 +116,8 @@ def _apply(
     options: Options,
 ) -> jax.Array:
     grouped = group_sizes is not None
+    for name, weight in zip(names, w, strict=True):
+        refuse_cast(weight, name)
     operands.require_stack_rank(w[0], names[0], int(grouped))
     _require_alike(w, names)
     *stack, rows, _ = operands.matrix_shape(w[0])

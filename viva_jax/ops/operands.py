@@ -10,7 +10,7 @@ import numpy as np
 
 from viva_jax.ops.options import Options
 from viva_jax.weights.axes import Axes
-from viva_jax.weights.checks import as_array, float_dtype
+from viva_jax.weights.checks import as_array, float_dtype, refuse_abstract
 from viva_jax.weights.weight import CompressedWeight
 
 Weight = CompressedWeight | jax.Array
@@ -26,7 +26,10 @@ def operand(value: Any, name: str) -> Any:
 
 def weight_operand(value: Any, name: str) -> Weight:
     """Like `operand`, but a compressed weight passes too."""
-    return value if isinstance(value, CompressedWeight) else operand(value, name)
+    if not isinstance(value, CompressedWeight):
+        return operand(value, name)
+    refuse_abstract(value, name)
+    return value
 
 
 def bias_operand(value: Any, name: str = "bias") -> jax.Array | None:

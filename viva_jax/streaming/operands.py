@@ -13,7 +13,7 @@ from viva_jax.ops.operands import as_matrices, broadcasts_to, require_factors, w
 from viva_jax.ops.options import Elementwise, Options
 from viva_jax.streaming import hosts
 from viva_jax.streaming.tiling import Extent, Problem
-from viva_jax.weights.checks import float_dtype
+from viva_jax.weights.checks import float_dtype, refuse_abstract, refuse_cast
 from viva_jax.weights.leaves import is_traced
 from viva_jax.weights.weight import CompressedWeight
 
@@ -92,6 +92,8 @@ def read_operands(
     if not isinstance(b, CompressedWeight):
         _require_floats(b, "b")
     elif b.ndim == 2 and len(b._out_shape) == 1 and not b._axes.order:
+        refuse_abstract(b, "b")
+        refuse_cast(b, "b")
         b = as_matrices(b)
     else:
         raise ValueError(f"b must be one matrix [k, n], compressed along k, but is {b}")

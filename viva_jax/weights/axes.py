@@ -69,6 +69,12 @@ class Axes:
             )
         return (*range(lead), *(lead + axis for axis in self.order))
 
+    def positions(self, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The `in_axis` and `out_axis` that give this description: the inverse of `of`."""
+        source = tuple(map(self.transpose(rank).index, range(rank)))
+        split = rank - len(self.out_shape)
+        return source[split - len(self.in_shape) : split], source[split:]
+
     def shape(self, matrices: Sequence[int]) -> tuple[int, ...]:
         """The original shape, given the shape `[*stack, in, out]`."""
         unfolded = self._unfolded(matrices)

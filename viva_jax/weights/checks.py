@@ -44,9 +44,47 @@ def as_array(value: Any, name: str) -> jax.Array:
     """`jnp.asarray`, with a clear `TypeError` for what has a dtype but no plain values."""
     if isinstance(value, CompressedWeight):
         raise TypeError(f"{name} must be a dense array, not {value}")
-    if isinstance(value, jax.ShapeDtypeStruct):
-        raise TypeError(f"{name} is only a shape; pass an array, or call through jax.eval_shape")
+    if isinstance(value, str) or callable(value):
+        raise TypeError(f"{name} must be an array, not {value!r}")
+    refuse_abstract(value, name)
     return jnp.asarray(value)
+
+
+def refuse_abstract(value: Any, name: str) -> None:
+    """Raises a `TypeError` for an array or a compressed weight that has a shape but no values."""
+    array = value._codes if isinstance(value, CompressedWeight) else value
+    if isinstance(array, jax.ShapeDtypeStruct):
+        raise TypeError(f"{name} is only a shape; pass an array, or call through jax.eval_shape")
+
+
+def refuse_tree(value: Any, function: str) -> None:
+    """Raises a `TypeError` for a tree that holds compressed weights, where one weight is wanted."""
+    leaves = jax.tree.leaves(value, is_leaf=lambda leaf: isinstance(leaf, CompressedWeight))
+    if any(isinstance(leaf, CompressedWeight) and leaf is not value for leaf in leaves):
+        raise TypeError(
+            f"{function} takes one weight, not a {type(value).__name__}; use jax.tree.map with "
+            "is_leaf=lambda w: isinstance(w, viva_jax.CompressedWeight)"
+        )
+
+
+def refuse_cast(w: Any, name: str) -> None:
+    """Raises a `TypeError` for a compressed weight whose leaves were cast along with its tree.
+
+    Leaves are read as bits, so bfloat16 scales cast to float16 would give plausible numbers.
+    """
+    if not isinstance(w, CompressedWeight):
+        return
+    scales = jnp.dtype(w._encoding.scale_dtype or "uint8")
+    for leaf, dtype in (
+        (w._codes, "uint32"),
+        (w._scales, "uint8" if scales.itemsize == 1 else scales.name),
+        (w._channel_scales, "float32"),
+    ):
+        if leaf is not None and leaf.dtype != dtype:
+            raise TypeError(
+                f"a private leaf of {name} was cast from {dtype} to {leaf.dtype}; cast before "
+                "compressing, or make jax.tree.map pass compressed weights by, with is_leaf="
+            )
 
 
 def require_finite(array: jax.Array, name: str) -> None:

@@ -17,6 +17,7 @@ from viva_jax.formats.catalog import FORMATS
 from viva_jax.formats.grid import Grid, decode
 from viva_jax.weights import layout as layouts
 from viva_jax.weights.axes import Axes
+from viva_jax.weights.checks import refuse_cast
 from viva_jax.weights.layout import BLOCK, TILE
 from viva_jax.weights.staging import staged
 from viva_jax.weights.weight import CompressedWeight, Encoding
@@ -80,6 +81,7 @@ def pack(parts: Parts) -> CompressedWeight:
 @jax.jit
 def unpack(weight: CompressedWeight) -> Parts:
     """The inverse of `pack`. Codes that the mask drops come back as 0."""
+    refuse_cast(weight, "the weight")
     return over_stack(_unpack_matrix, len(weight._matrix_shape) - 2)(weight)
 
 

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from viva_jax.formats.catalog import FORMATS, get_format
+from viva_jax.formats.catalog import FORMATS
 from viva_jax.formats.grid import encode, fit_grid, tensor_scale
 from viva_jax.formats.search import search_grid
 from viva_jax.weights.axes import Axes, AxisSpec
-from viva_jax.weights.checks import as_float_array, require_finite
+from viva_jax.weights.checks import as_float_array, refuse_abstract, refuse_tree, require_finite
 from viva_jax.weights.parts import Parts, matrix_values, over_stack, pack, split_groups, unpack
 from viva_jax.weights.recipe import Recipe, encoding_of
 from viva_jax.weights.sharding import keeping_sharding
@@ -44,11 +44,20 @@ def quantize(
         out_axis: The axis or axes of the outputs; by default the last.
 
     Raises:
-        TypeError: If `w` does not hold floats.
+        TypeError: If `w` does not hold floats, or `format` is no name.
         ValueError: For an unknown option, or a weight that is not finite. Under `jit` such a
             weight makes its output NaN instead.
     """
-    get_format(format)
+    if not isinstance(format, str):
+        raise TypeError(
+            f"format must be a name such as 'int4', not a {type(format).__name__}; "
+            "viva_jax.compress takes a Recipe"
+        )
+    if format not in FORMATS:
+        raise ValueError(
+            f"unknown format {format!r}; choose one of {', '.join(FORMATS)}. "
+            "viva_jax.compress also takes short names such as 'int4+2:4' and 'w8a8'"
+        )
     recipe = Recipe(format, group_size, symmetric, input_format=input_format, search=search)
     if isinstance(w, CompressedWeight):
         if w.format is not None:
@@ -70,7 +79,9 @@ def decompress(w: CompressedWeight | ArrayLike, dtype: DTypeLike | None = None) 
     if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"dtype must be a float type, not {jnp.dtype(dtype)}")
     if not isinstance(w, CompressedWeight):
+        refuse_tree(w, "decompress")
         return jnp.asarray(as_float_array(w, "w"), dtype)
+    refuse_abstract(w, "w")
     wanted = w.dtype if dtype is None else jnp.dtype(dtype)
     return keeping_sharding(lambda w: _decompress(w, wanted), w._axes, w)
 

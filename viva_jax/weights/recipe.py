@@ -47,11 +47,14 @@ class Recipe:
             ("symmetric", (True, False)),
             ("search", (True, False)),
         ):
-            if getattr(self, name) not in choices:
+            value = getattr(self, name)
+            if isinstance(value, jnp.dtype):  # it equals its name, but would not be found by it
+                value = value.name
+            if value not in choices:
                 raise ValueError(
-                    f"unknown {name} {getattr(self, name)!r}; "
-                    f"choose one of {', '.join(map(str, choices))}"
+                    f"unknown {name} {value!r}; choose one of {', '.join(map(str, choices))}"
                 )
+            object.__setattr__(self, name, choices[choices.index(value)])
         size = self.group_size
         if size is not None:
             if isinstance(size, bool) or not isinstance(size, numbers.Integral):

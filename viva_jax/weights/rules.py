@@ -1,7 +1,9 @@
 """Rules that give each path in a model its recipe."""
 
 import difflib
+import itertools
 import re
+import warnings
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
@@ -71,10 +73,14 @@ class Rules:
         return bool(words) and any(words[-1] in part for part in own)
 
     def require_matches(self, paths: Iterable[str]) -> None:
-        """Raises a `ValueError` for a pattern that matches none of the paths."""
+        """Raises a `ValueError` for a pattern that matches none of the paths.
+
+        Warns of one that an earlier rule always overrules. "*" is exempt: it is the default.
+        """
         paths = list(paths)
-        for pattern in self.rules:
-            if not any(_matches(pattern, path) for path in paths):
+        for pattern, recipe in self.rules.items():
+            matched = (path for path in paths if _matches(pattern, path))
+            if (first := next(matched, None)) is None:
                 word = pattern.strip("*")
                 near = [path for path in paths if word in path][:3]
                 near = near or difflib.get_close_matches(word, paths, n=3, cutoff=0)
@@ -84,6 +90,13 @@ class Rules:
                     else "there is no kernel at all"
                 )
                 raise ValueError(f"the rule {pattern!r} matches no weight; {hint}")
+            winners = map(self.recipe_for, itertools.chain([first], matched))
+            if pattern != "*" and recipe not in winners:
+                warnings.warn(
+                    f"the rule {pattern!r} has no effect, since the first match wins; "
+                    f"put it before {self.pattern_for(first)!r}",
+                    stacklevel=3,
+                )
 
     def __repr__(self) -> str:
         return f"Rules({self.rules})"

@@ -9,6 +9,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from viva_jax.weights.axes import Axes
+from viva_jax.weights.checks import refuse_tree
 from viva_jax.weights.layout import TILE
 from viva_jax.weights.leaves import is_traced
 from viva_jax.weights.weight import CompressedWeight
@@ -25,6 +26,7 @@ def shard(w: Any, sharding: jax.sharding.Sharding | PartitionSpec) -> Any:
     Raises:
         ValueError: If a split would cut a block or a group. It names the splits that work.
     """
+    refuse_tree(w, "shard")
     if isinstance(sharding, PartitionSpec) and jax.sharding.get_abstract_mesh().empty:
         raise ValueError(f"{sharding} needs a mesh; pass a NamedSharding, or use jax.set_mesh")
     shardings = leaf_shardings(w, sharding)
@@ -47,6 +49,7 @@ def leaf_shardings(w: Any, sharding: Any) -> Any:
         ValueError: As `shard` does, where the mesh is known.
     """
     if not isinstance(w, CompressedWeight):
+        refuse_tree(w, "leaf_shardings")
         return sharding
     if isinstance(sharding, PartitionSpec):
         return leaf_specs(w, matrix_spec(w._axes, w.ndim, sharding))

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from viva_jax.tables import html_table, text_table
-from viva_jax.weights.checks import as_float_array
+from viva_jax.weights.checks import as_float_array, refuse_abstract
 from viva_jax.weights.parts import matrix_values, unpack
 from viva_jax.weights.rules import path_name
 from viva_jax.weights.sharding import automatically
@@ -83,6 +83,9 @@ def compression_stats(original: Any, w: Any) -> CompressionStats:
         if isinstance(dense, CompressedWeight):
             raise TypeError(f"{name} is compressed; pass the dense original first, then the weight")
         dense = as_float_array(dense, name)
+        refuse_abstract(leaf, "w")
+        if not hasattr(leaf, "shape"):
+            raise TypeError(f"w must be a compressed weight or an array, not {leaf!r}")
         if dense.shape != leaf.shape:
             raise ValueError(f"{name} has shape {dense.shape}, but w has shape {leaf.shape}")
         totals, scale, error, dropped = jax.device_get(
