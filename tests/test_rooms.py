@@ -1,6 +1,7 @@
-"""The layers of docs/architecture.md."""
+"""The layers of docs/architecture.md, and what the package shows of itself."""
 
 import ast
+import pydoc
 import subprocess
 import sys
 from pathlib import Path
@@ -53,3 +54,18 @@ def test_importing_touches_no_device_and_loads_no_extra(pytestconfig):
     assert done.returncode == 0, done.stderr
     slow = {"flax", "optax", "matplotlib", "huggingface_hub", "rich", "jax.experimental.pallas"}
     assert not slow & set(done.stdout.split())
+
+
+def test_help_works_without_the_extras(monkeypatch):
+    assert {"linear", "nn"} <= set(dir(viva_jax)) and "import_extra" not in dir(viva_jax)
+    monkeypatch.setitem(sys.modules, "flax", None)
+    assert "nn" not in dir(viva_jax)
+    assert "stream_gemm" in pydoc.plain(pydoc.render_doc(viva_jax))
+
+
+def test_the_public_names_stay():
+    promised = """CompressedWeight DeviceSpec MemoryBudget Recipe Timeline autotune bench
+        calibration compress compression_stats decompress device_spec doctor estimate explain
+        gated_linear gemm grouped_linear import_weights inspect leaf_shardings linear load moe
+        prune quantize roofline save shard stream_gemm weighted_reduce"""
+    assert set(promised.split()) <= set(viva_jax.__all__) <= set(vars(viva_jax))

@@ -1,6 +1,8 @@
 """Smaller weights and faster matrix products for JAX."""
 
+from importlib.util import find_spec
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from viva_jax import calibration
 from viva_jax.checkpoints.listing import inspect
@@ -67,12 +69,20 @@ __all__ = [
 # These need Flax, which is an extra and slow to import. Each names the extra that installs it.
 _ON_DEMAND = {"linen": "flax", "models": "models", "nn": "flax", "training": "flax"}
 
+if TYPE_CHECKING:  # a type checker that saw `__getattr__` would take any name for a module
+    from viva_jax import linen as linen
+    from viva_jax import models as models
+    from viva_jax import nn as nn
+    from viva_jax import training as training
+else:
 
-def __getattr__(name: str) -> ModuleType:
-    if name not in _ON_DEMAND:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return import_extra(f"{__name__}.{name}", _ON_DEMAND[name])
+    def __getattr__(name: str) -> ModuleType:
+        if name not in _ON_DEMAND:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return import_extra(f"{__name__}.{name}", _ON_DEMAND[name])
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_ON_DEMAND})
+    """The public names. `help` fetches each, so those that would fail are left out."""
+    dunders = (name for name in globals() if name.startswith("__"))
+    return sorted({*__all__, *dunders, *(_ON_DEMAND if find_spec("flax") else ())})
