@@ -86,6 +86,15 @@ def test_saving_writes_version_1_byte_for_byte(tmp_path):
     assert (tmp_path / "again.safetensors").read_bytes() == VERSION_1.read_bytes()
 
 
+@pytest.mark.usefixtures("full_precision")
+def test_the_version_1_model_folder_opens_with_its_logits():
+    folder = VERSION_1.with_name("version1_model")
+    model = vj.models.load(folder, dtype=jnp.float32)
+    assert model.tensors()["model.layers.0.mlp.up_proj.weight"].format == "int4"
+    expected = np.loadtxt(folder / "logits.txt")  # from a forward pass in NumPy
+    np.testing.assert_allclose(model(np.array([[3, 1, 4, 1, 5]]))[0, -1], expected, atol=1e-4)
+
+
 def test_the_safetensors_library_reads_our_files():
     theirs, (ours, _) = safetensors.numpy.load_file(VERSION_1), read_raw(VERSION_1)
     assert {n: a.tobytes() for n, a in theirs.items()} == {n: a.tobytes() for n, a in ours.items()}
