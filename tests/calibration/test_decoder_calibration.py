@@ -207,6 +207,8 @@ def test_a_budget_is_met_and_spent_on_the_sensitive_layers():
         ("int4", WINDOWS, {"bits": float("nan")}, ValueError, "cannot be met"),
         ("int4", WINDOWS, {"bits": "4"}, TypeError, "bits must be a number"),
         (GPTQ, WINDOWS, {"distill": -1}, ValueError, "at least 0"),
+        (GPTQ, WINDOWS, {"report": True}, TypeError, "report must be a function"),
+        (GPTQ, WINDOWS, {"progress": True}, TypeError, "progress must be a function"),
         (Recipe("int4", method="wanda"), WINDOWS, {}, ValueError, "q_proj.*no 2:4"),
         (GPTQ, "valid.txt", {}, TypeError, "calibration_windows"),
         (GPTQ, WINDOWS + 64, {}, ValueError, "token id"),
@@ -216,7 +218,7 @@ def test_a_budget_is_met_and_spent_on_the_sensitive_layers():
 )
 def test_wrong_calls_are_refused_at_once(recipe, windows, options, kind, message):
     with pytest.raises(kind, match=message):
-        vj.models.calibrate(original(), recipe, windows, progress=pytest.fail, **options)
+        vj.models.calibrate(original(), recipe, windows, **{"progress": pytest.fail} | options)
 
 
 def test_a_compressed_model_is_refused():

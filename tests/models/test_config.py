@@ -28,6 +28,13 @@ def test_the_rope_base_is_read_from_either_place():
     assert Config.from_dict(json.loads(json.dumps(new.to_dict()))) == new
 
 
+def test_the_constructor_reads_and_refuses_what_the_file_reader_does():
+    values = LLAMA | {"head_dim": 16, "rope_scaling": LLAMA3, "eos_token_id": 2}
+    assert {Config(**values)} == {Config.from_dict(values)}
+    with pytest.raises(ValueError, match="RoPE type 'yarn'"):
+        Config(**values | {"rope_scaling": (("rope_type", "yarn"), ("factor", 4))})
+
+
 def test_llama3_keeps_short_waves_stretches_long_ones_and_blends_between():
     values = LLAMA | {"rope_theta": 500000.0, "head_dim": 128}
     plain = frequencies(Config.from_dict(values))

@@ -47,7 +47,7 @@ def test_tensors_come_back_as_they_went_in_though_q_k_and_v_are_joined():
 def test_the_pure_block_is_the_modules_block():
     model, tensors = make()
     weights = {name: tensors[f"model.layers.1.{name}"] for name in model.config.block_shapes()}
-    x = model.embed(IDS)
+    x = model._embed(IDS)
     y, inputs = jax.jit(block_with_inputs, static_argnums=0)(model.config, weights, x)
     np.testing.assert_allclose(y, model.blocks[1](x), **CLOSE)
     widths = {stage: value.shape[-1] for stage, value in inputs.items()}

@@ -79,6 +79,11 @@ def test_too_little_or_too_much_text_is_refused(setup, text, options, message):
         vj.models.perplexity(setup[0], text, tokenizer=setup[1], **options)
 
 
+def test_a_path_in_place_of_a_text_is_refused(setup, tmp_path):
+    with pytest.raises(TypeError, match="read the file"):
+        vj.models.perplexity(setup[0], tmp_path / "text.txt", tokenizer=setup[1])
+
+
 def test_a_name_in_place_of_a_model_or_a_tokenizer_is_refused(setup):
     model, _ = setup
     for function in (vj.models.perplexity, vj.models.generate):

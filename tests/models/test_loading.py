@@ -51,7 +51,9 @@ def test_a_rule_may_name_a_tied_head_or_its_embedding(
     rounded = vj.decompress(vj.quantize(tensors[TABLE].T, "int8"))
     tensors[compressed] = rounded.T if tied else rounded
     expected = reference_logits(model.config, tensors, IDS[0])
-    np.testing.assert_allclose(model(IDS)[0], expected, atol=2e-4)
+    later = vj.nn.compress(vj.models.load(tmp_path, dtype="float32"), {named: "int8"})
+    for one in (model, later):
+        np.testing.assert_allclose(one(IDS)[0], expected, atol=2e-4)
 
 
 def test_loading_with_a_recipe_equals_compressing_afterwards(tmp_path):

@@ -280,6 +280,13 @@ def test_wrong_options_are_named(recipe, keywords, message):
         vj.nn.compress(nnx.Linear(64, 64, **options()), recipe, **keywords)
 
 
+def test_a_report_that_cannot_be_called_is_refused_before_any_change():
+    layer = nnx.Linear(64, 64, **options())
+    with pytest.raises(TypeError, match="report must be a function"):
+        vj.nn.compress(layer, "int8", inplace=True, report=True)
+    assert isinstance(layer.kernel, nnx.Param)
+
+
 def test_wrong_models_are_named():
     layer = nnx.Linear(64, 64, **options())
     with pytest.raises(TypeError, match=r"vj\.compress"):

@@ -6,6 +6,7 @@ import pytest
 from flax import nnx
 
 import viva_jax as vj
+from tests.models.tiny import LLAMA, random_tensors
 from tests.nn.stock import Holder, X, normal, options
 from viva_jax.training import fixed_mask, gradient_scores, gradual_pruning, sparsify, sr_ste
 
@@ -85,6 +86,20 @@ def test_an_nnx_model_ends_so_that_pruning_loses_nothing(transform):
     assert model.head.kernel[...].all() and model.embed.embedding[...].all()
     pruned = vj.nn.compress(model, rules).heads.kernel[...]
     np.testing.assert_array_equal(vj.decompress(pruned), kernel)
+
+
+def test_a_decoder_is_pruned_by_the_rules_that_will_deploy_it():
+    config = vj.models.Config.from_dict(LLAMA | {"tie_word_embeddings": True})
+    model = vj.models.Decoder(config, random_tensors(config))
+    rules = {"lm_head": None, "*.0.*[qkv]_proj": "2:4", "*.1.*o_proj": "int4+2:4"}
+    tensors = sparsify(model, recipe=rules).tensors()
+    assert {name.removeprefix("model.layers.") for name, w in tensors.items() if not w.all()} == {
+        *(f"0.self_attn.{name}_proj.weight" for name in "qkv"),
+        "1.self_attn.o_proj.weight",
+    }
+    for rules, name in (({"*v_proj": None, "*": "2:4"}, "k_proj"), ({"lm_head": "2:4"}, "lm_head")):
+        with pytest.raises(ValueError, match=f"{name}, but not the layers that share"):
+            sr_ste(SGD, recipe=rules, axes=model)
 
 
 def test_axes_can_be_given_for_a_tree():

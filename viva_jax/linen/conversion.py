@@ -14,7 +14,7 @@ from viva_jax.linen.variables import boxed, flat_weights, unboxed, with_weights
 from viva_jax.nn import selection
 from viva_jax.nn.calibrate import calibrate
 from viva_jax.nn.conversion import layer_options
-from viva_jax.nn.report import Summary, compute_notes, row_of
+from viva_jax.nn.report import Summary, compute_notes, require_report, row_of
 from viva_jax.nn.selection import Job, Result
 from viva_jax.weights.quantize import decompress as decompress_weight
 from viva_jax.weights.rules import RecipeSpec, Rules
@@ -56,6 +56,7 @@ def compress(
         **kwargs: For `apply`, such as `method` or `train=False`.
     """
     options, rules = layer_options(compute_dtype, backend), Rules(recipe)
+    require_report(report)
     if calibration is None or args:
         layers = find_layers(model, variables, *args, **kwargs)
     else:

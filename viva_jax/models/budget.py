@@ -35,7 +35,7 @@ from viva_jax.models.pipeline import (
     with_head,
     within,
 )
-from viva_jax.models.progress import Progress, quiet
+from viva_jax.models.progress import Progress, read_progress
 from viva_jax.models.rules import tensor_recipes
 from viva_jax.models.stages import Weights, dense, rough_block, run_windows
 from viva_jax.models.windows import as_windows, calibration_windows
@@ -112,7 +112,7 @@ def allocate_bits(
             f"{math.ceil(100 * least / count) / 100} bits a weight, with their scales"
         )
 
-    progress = progress or quiet
+    progress = read_progress(progress)
     if windows is None:
         windows = calibration_windows(model, windows=WINDOWS, progress=progress)
     ids = as_windows(model.config, windows)

@@ -13,14 +13,14 @@ from viva_jax.models.budget import allocate_bits
 from viva_jax.models.decoder import Decoder, require_decoder
 from viva_jax.models.distilling import distill_tensors, distilling_windows
 from viva_jax.models.pipeline import calibrate_tensors, require_calibratable, with_head
-from viva_jax.models.progress import Progress, quiet
+from viva_jax.models.progress import Progress, quiet, read_progress
 from viva_jax.models.resuming import Journal
 from viva_jax.models.rules import tensor_recipes
 from viva_jax.models.stages import Weights
 from viva_jax.models.windows import as_windows, calibration_windows
 from viva_jax.nn.calibrate import remark
 from viva_jax.nn.finding import Layer
-from viva_jax.nn.report import Summary, row_of
+from viva_jax.nn.report import Summary, require_report, row_of
 from viva_jax.nn.selection import Job, Result
 from viva_jax.weights.recipe import Recipe
 from viva_jax.weights.rules import RecipeSpec
@@ -64,7 +64,8 @@ def calibrate(
     """
     require_decoder(model, advice="viva_jax.nn.compress calibrates other models")
     read_count("distill, a number of steps,", distill, least=0)
-    progress, recipes = progress or quiet, tensor_recipes(model.config, recipe)
+    require_report(report)
+    progress, recipes = read_progress(progress), tensor_recipes(model.config, recipe)
     tensors = with_head(model.tensors(), recipes)
     require_calibratable(tensors, recipes)
     if windows is None:

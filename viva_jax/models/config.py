@@ -33,7 +33,7 @@ class Config:
     """A decoder's sizes and options, under the names that `config.json` gives them.
 
     Attributes:
-        rope_scaling: Pairs of a key and a value, among them "rope_type"; empty for plain RoPE.
+        rope_scaling: A mapping with "rope_type", which is kept as pairs; empty for plain RoPE.
         attention_bias: Whether a Llama's four attention projections have biases. In Qwen2,
             q, k and v always do.
         eos_token_id: The tokens that end a text.
@@ -61,6 +61,13 @@ class Config:
 
     def __post_init__(self) -> None:
         _require_known_type(self.model_type)
+        # Both may come as `config.json` has them, and are kept hashable.
+        scaling, eos = self.rope_scaling or (), self.eos_token_id
+        mapping = dict(scaling) if type(scaling) is tuple else scaling
+        stops = () if eos is None else eos if isinstance(eos, list | tuple) else [eos]
+        read = _read_rope({"rope_theta": self.rope_theta, "rope_scaling": mapping})
+        for name, value in (read | {"eos_token_id": tuple(stops)}).items():
+            object.__setattr__(self, name, value)
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if field.type in (int, float):
@@ -90,12 +97,11 @@ class Config:
         for name in ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"):
             _require_positive(name, given.get(name), whole=True)
         heads = _require_positive("num_attention_heads", given.get("num_attention_heads"), True)
-        dtype, eos = given.get("dtype", given.get("torch_dtype")), given.get("eos_token_id", [])
+        dtype = given.get("dtype", given.get("torch_dtype"))
         fields = {"num_key_value_heads": heads, "head_dim": given["hidden_size"] // heads}
         fields |= {f.name: given[f.name] for f in dataclasses.fields(cls) if f.name in given}
         fields |= _read_rope(given)
         fields["dtype"] = dtype if dtype in FLOAT_DTYPES else None
-        fields["eos_token_id"] = tuple(eos) if isinstance(eos, list | tuple) else (eos,)
         return cls(**fields)
 
     def to_dict(self) -> dict[str, Any]:

@@ -47,6 +47,8 @@ class Decoder(nnx.Module):
         dtype: Of the activations. By default float32 on a CPU, and otherwise the embedding's.
 
     Attributes:
+        config: Its `Config`.
+        dtype: Of its activations.
         source: The folder or hub name that the model was loaded from and its revision, or None.
     """
 
@@ -74,13 +76,14 @@ class Decoder(nnx.Module):
         ids = token_array(input_ids, "input_ids", self.config, rank=2)
         if not ids.size:
             return jnp.zeros((*ids.shape, self.config.vocab_size), jnp.float32)
-        x = self.embed(ids)
+        x = self._embed(ids)
         for block in self.blocks:
             x = block(x)
-        return self.output()(x)
+        return self._output()(x)
 
     @property
     def blocks(self) -> list[Block]:
+        """The modules at `model.layers`, in order."""
         return list(self.model.layers)
 
     @property
@@ -88,10 +91,10 @@ class Decoder(nnx.Module):
         """The bytes that the device holds for the weights."""
         return tree_bytes(self)
 
-    def embed(self, ids: ArrayLike) -> jax.Array:
+    def _embed(self, ids: ArrayLike) -> jax.Array:
         return self.model.embed_tokens(jnp.asarray(ids)).astype(self.dtype)
 
-    def output(self, *, reused: bool = False) -> "Output":
+    def _output(self, *, reused: bool = False) -> "Output":
         """The final norm and the head, as a module of their own.
 
         On a CPU, each product decodes its weight into fresh memory, which for a head takes several
@@ -128,27 +131,28 @@ class Decoder(nnx.Module):
 
     # `viva_jax.nn` and `viva_jax.training` call the methods below, if a model has them.
 
-    def separate_layers(self) -> None:
+    def _separate_layers(self) -> None:
         """Gives q, k and v a layer each, in place."""
         for block in self.blocks:
-            block.self_attn.separate_layers()
+            block.self_attn._separate_layers()
 
-    def join_layers(self) -> None:
+    def _join_layers(self) -> None:
         """Joins q, k and v in place, wherever they are encoded alike."""
         for block in self.blocks:
-            block.self_attn.join_layers()
+            block.self_attn._join_layers()
 
-    def resolve_rules(self, recipe: RecipeSpec) -> dict[str, Recipe | None]:
+    def _resolve_rules(self, recipe: RecipeSpec) -> dict[str, Recipe | None]:
         """Returns the same rules by exact path, and unties the head if they call for it."""
         recipes = tensor_recipes(self.config, recipe)
         if self.lm_head is None and HEAD_WEIGHT in recipes:
-            table = _weight(self.model.embed_tokens.embedding, EMBEDDING)
-            self.lm_head = _head_of(head_from(table), dtype=self.dtype)
+            embed = self.model.embed_tokens
+            kernel = head_from(_weight(embed.embedding, EMBEDDING))
+            self.lm_head = _head_of(kernel, dtype=self.dtype, compute_dtype=embed.compute_dtype)
             self.config = dataclasses.replace(self.config, tie_word_embeddings=False)
         exact = {name.removesuffix(".weight"): value for name, value in recipes.items()}
         return {path: value for path, value in exact.items() if value != Recipe()} | {"*": None}
 
-    def calibrated_weights(self, jobs: Any, batches: Any) -> Iterator[Any]:
+    def _calibrated_weights(self, jobs: Any, batches: Any) -> Iterator[Any]:
         """Lets `viva_jax.nn.compress` calibrate block by block."""
         from viva_jax.models.calibrating import calibrated_weights  # which imports this module
 
@@ -215,8 +219,6 @@ def _linear_weights(name: str, layer: Linear) -> Iterator[tuple[str, Any]]:
 
 def _weight(variable: Any, name: str) -> jax.Array | CompressedWeight:
     if type(variable) not in (nnx.Param, Compressed):
-        raise ValueError(
-            f"{name} is set up for training, as {type(variable).__name__}; merge its adapter or "
-            "finish its quantization first, with viva_jax.training"
-        )
+        step = "training.merge_lora" if getattr(variable, "adds_weights", False) else "nn.compress"
+        raise ValueError(f"{name} is set up for training; call viva_jax.{step} first")
     return variable.get_value()

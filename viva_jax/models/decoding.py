@@ -56,7 +56,7 @@ class Network:
 
     @classmethod
     def of(cls, model: Decoder) -> "Network":
-        embed, output = Flat.of(model.model.embed_tokens), Flat.of(model.output(reused=True))
+        embed, output = Flat.of(model.model.embed_tokens), Flat.of(model._output(reused=True))
         return cls(embed, list(map(Flat.of, model.blocks)), output, model.config, model.dtype)
 
 

@@ -1,6 +1,7 @@
 """How well a decoder predicts a text, and how far it has moved from its original."""
 
 import dataclasses
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -108,7 +109,7 @@ class Baseline:
 
     def __init__(self, model: Decoder, windows: np.ndarray, progress: Progress | None = None):
         require_context(model.config, windows.shape[1])
-        self._windows, self._output = windows, model.output(reused=True)
+        self._windows, self._output = windows, model._output(reused=True)
         self._hidden, loss = [], 0.0
         for hidden, targets in _final_states(model, windows, progress or quiet):
             self._hidden.append(hidden)
@@ -116,7 +117,7 @@ class Baseline:
         self.perplexity = _exp(loss / windows[:, 1:].size)
 
     def compare(self, model: Decoder, progress: Progress | None = None) -> Quality:
-        output, totals = model.output(reused=True), np.zeros(3)
+        output, totals = model._output(reused=True), np.zeros(3)
         states = _final_states(model, self._windows, progress or quiet)
         for (hidden, targets), original in zip(states, self._hidden, strict=True):
             totals += np.asarray(_sums(output, hidden, targets, (self._output, original)))
@@ -150,6 +151,8 @@ def _batch_rows(count: int, size: int) -> int:
 def _windows_of(
     model: Decoder, text: Any, tokenizer: Tokenizer | None, count: int, size: int
 ) -> np.ndarray:
+    if isinstance(text, os.PathLike):
+        raise TypeError(f"text must be a string or token ids, not the path {text}; read the file")
     if isinstance(text, str) or token_array(text, "text", model.config).ndim == 1:
         text = token_windows(tokenizer, text, count=count, size=size)
     ids = token_array(text, "text", model.config, rank=2)
@@ -167,7 +170,7 @@ def _final_states(
     for first in range(0, count, rows):
         progress("Measuring", first, count)
         ids = token_array(windows[first : first + rows], "the text", model.config)
-        x = model.embed(ids)
+        x = model._embed(ids)
         for block in model.blocks:
             x = _run(block, x)
         x, targets = x[:, :-1].reshape(-1, x.shape[-1]), ids[:, 1:].ravel()

@@ -39,7 +39,7 @@ class Attention(nnx.Module):
         for name, layer in layers.items():
             setattr(self, name, layer)
         self.widths = tuple(layers[name].out_features for name in SEPARATE)
-        self.join_layers()
+        self._join_layers()
 
     def project(self, x: jax.Array) -> jax.Array:
         """q, k and v side by side."""
@@ -60,13 +60,13 @@ class Attention(nnx.Module):
             layers[name] = linear_of(*evaluate(cut, _arrays(joined)), **_options(joined))
         return layers
 
-    def separate_layers(self) -> None:
+    def _separate_layers(self) -> None:
         layers = self.projections()
         if hasattr(self, "qkv_proj"):
             del self.qkv_proj
         self._hold(layers)
 
-    def join_layers(self) -> None:
+    def _join_layers(self) -> None:
         if hasattr(self, "qkv_proj"):
             return
         layers = list(self.projections().values())

@@ -14,7 +14,7 @@ from viva_jax.checkpoints.reader import Checkpoint
 from viva_jax.models.checks import float_dtype, require_tensors
 from viva_jax.models.config import HEAD_WEIGHT, TABLE, Config
 from viva_jax.models.decoder import Decoder, head_from
-from viva_jax.models.progress import Progress, quiet
+from viva_jax.models.progress import Progress, read_progress
 from viva_jax.models.rules import tensor_recipes
 from viva_jax.models.source import read_config
 from viva_jax.weights.compress import apply_recipe
@@ -54,7 +54,7 @@ def load(
         ValueError: If the model is of another kind, its tensors contradict its config, a rule
             matches nothing, or the recipe needs calibration.
     """
-    dtype = None if dtype is None else float_dtype(dtype)
+    dtype, progress = None if dtype is None else float_dtype(dtype), read_progress(progress)
     for one in () if recipe is None else Rules(recipe).recipes:
         if one.method != "nearest":
             raise ValueError(
@@ -63,7 +63,7 @@ def load(
             )
     config = read_config(source, revision)
     checkpoint = Checkpoint(source, revision)
-    tensors = _Tensors(checkpoint, config, recipe, dtype, sharding, progress or quiet)
+    tensors = _Tensors(checkpoint, config, recipe, dtype, sharding, progress)
     model = Decoder(config, tensors, dtype=dtype)
     files = checkpoint.source
     local = os.path.exists(os.path.expanduser(files.name))

@@ -14,7 +14,7 @@ from viva_jax.models.checks import require_context, token_array
 from viva_jax.models.config import Config
 from viva_jax.models.decoder import Decoder, require_decoder
 from viva_jax.models.decoding import token_blocks
-from viva_jax.models.progress import Progress, quiet
+from viva_jax.models.progress import Progress, read_progress
 from viva_jax.models.sampling import make_sampler
 from viva_jax.models.tokenizer import Tokenizer, require_tokenizer
 
@@ -55,13 +55,12 @@ def calibration_windows(
     require_decoder(model)
     context = model.config.max_position_embeddings
     size = min(WINDOW_SIZE, context) if window_size is None else window_size
-    read_count("the number of windows", windows)
-    read_count("the window size", size, least=2)
-    require_context(model.config, size)
     if file is None:
         return sample_windows(
             model, count=windows, size=size, seed=SAMPLING_SEED, progress=progress
         )
+    _require_sizes(windows, size)
+    require_context(model.config, size)
     if not isinstance(file, str | os.PathLike):
         raise TypeError(f"file must be a path, not a {type(file).__name__}")
     text, tokenizer = _text_of(Path(file).expanduser()), require_tokenizer(tokenizer)
@@ -76,8 +75,7 @@ def token_windows(
     tokenizer: Tokenizer | None, text: Any, *, count: int, size: int, name: str = "the text"
 ) -> np.ndarray:
     """The first `count` windows of `size` tokens, from a string or a sequence of ids."""
-    read_count("the number of windows", count)
-    read_count("the window size", size, least=2)
+    _require_sizes(count, size)
     if isinstance(text, str):
         tokenizer = require_tokenizer(tokenizer)
         text = np.array(tokenizer.encode(text, add_special_tokens=False), np.int32)
@@ -99,17 +97,16 @@ def sample_windows(
     progress: Progress | None = None,
 ) -> np.ndarray:
     """Token ids `[count, size]` that the model draws from its own distribution."""
-    config = model.config
+    config, progress = model.config, read_progress(progress)
     size = min(SAMPLED_WINDOW_SIZE, config.max_position_embeddings) if size is None else size
-    read_count("the number of windows", count)
-    read_count("the window size", size, least=2)
+    _require_sizes(count, size)
     require_context(config, size)
     known = (config.bos_token_id, *config.eos_token_id, 0)
     first = next(token for token in known if token is not None and 0 <= token < config.vocab_size)
     columns = [np.full((count, 1), first, np.int32)]
     for block in token_blocks(model, columns[0].tolist(), size - 1, make_sampler(1.0, 1.0, seed)):
         columns.append(block)
-        (progress or quiet)("Sampling text", sum(c.shape[1] for c in columns), size)
+        progress("Sampling text", sum(c.shape[1] for c in columns), size)
     return np.concatenate(columns, axis=1)
 
 
@@ -152,6 +149,11 @@ def as_windows(config: Config, batches: Any, name: str = "windows") -> np.ndarra
         raise ValueError(f"there are no tokens in {name}")
     require_context(config, shapes[0][0])
     return np.concatenate(pieces)
+
+
+def _require_sizes(count: int, size: int) -> None:
+    read_count("the number of windows", count)
+    read_count("the window size", size, least=2)
 
 
 def _ids_of(batch: Any) -> Any:

@@ -12,7 +12,7 @@ from viva_jax.nn.calibrate import calibrate
 from viva_jax.nn.editing import Model
 from viva_jax.nn.finding import Layer, find_layers
 from viva_jax.nn.observing import observe
-from viva_jax.nn.report import Summary, compute_notes, row_of
+from viva_jax.nn.report import Summary, compute_notes, require_report, row_of
 from viva_jax.nn.selection import Job, Result
 from viva_jax.nn.variables import holding
 from viva_jax.ops.options import read_options
@@ -25,8 +25,8 @@ def compress(
     model: Model,
     recipe: RecipeSpec,
     calibration: Iterable[Any] | None = None,
-    inplace: bool = False,
     *,
+    inplace: bool = False,
     compute_dtype: DTypeLike | None = None,
     backend: str | None = None,
     report: Callable[[Summary], Any] | None = None,
@@ -55,6 +55,7 @@ def compress(
     """
     options = layer_options(compute_dtype, backend)
     rules = Rules(recipe)
+    require_report(report)
     with editing.editing(model, inplace) as target:
         layers, rules = find_layers_for(target, rules)
         jobs, skipped = selection.select(layers, rules)
@@ -114,8 +115,8 @@ def layer_options(compute_dtype: DTypeLike | None, backend: str | None) -> dict[
 
 def find_layers_for(model: Any, rules: Rules) -> tuple[list[Layer], Rules]:
     """The layers and the rules, after the model has had its say, such as to untie a named head."""
-    if hasattr(model, "resolve_rules"):
-        rules = Rules(model.resolve_rules(rules))
+    if hasattr(model, "_resolve_rules"):
+        rules = Rules(model._resolve_rules(rules))
     return find_layers(model), rules
 
 
@@ -130,6 +131,6 @@ def _separate_layers(model: nnx.Module) -> list[Layer]:
 
 
 def _calibrate(model: Any, jobs: list[Job], batches: Any) -> Iterable[Result]:
-    if hasattr(model, "calibrated_weights"):
-        return model.calibrated_weights(jobs, batches)
+    if hasattr(model, "_calibrated_weights"):
+        return model._calibrated_weights(jobs, batches)
     return calibrate(functools.partial(observe, model), jobs, batches)

@@ -26,14 +26,14 @@ def editing(model: Model, inplace: bool) -> Iterator[Model]:
     require_module(model)
     target: Any = model if inplace else copy_of(model)
     modules: list[Any] = [module for _, module in nnx.iter_modules(target, graph=True)]
-    joining = [module for module in modules if hasattr(module, "separate_layers")]
+    joining = [module for module in modules if hasattr(module, "_separate_layers")]
     for module in joining:
-        module.separate_layers()
+        module._separate_layers()
     try:
         yield target
     finally:
         for module in joining:
-            module.join_layers()
+            module._join_layers()
 
 
 def variable_of(layer: Layer) -> Any:

@@ -50,10 +50,12 @@ class Summary:
 
     @property
     def original_bytes(self) -> int:
+        """The size of the listed kernels before."""
         return sum(row.original_bytes for row in self.rows)
 
     @property
     def nbytes(self) -> int:
+        """Their size now."""
         return sum(row.nbytes for row in self.rows)
 
     def _cells(self) -> list[tuple[str, ...]]:
@@ -74,6 +76,12 @@ class Summary:
 
     def _repr_html_(self) -> str:
         return html_table(self._cells(), self.notes)
+
+
+def require_report(report: Any) -> None:
+    """Refuses at the start a `report` that could not be called at the end."""
+    if report is not None and not callable(report):
+        raise TypeError(f"report must be a function, such as print, not {report!r}")
 
 
 def row_of(layer: Layer, original: Any = None, note: str | None = None) -> Row:

@@ -3,14 +3,16 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping
+from posixpath import dirname
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from viva_jax.nn import selection
-from viva_jax.nn.finding import find_layers
+from viva_jax.nn import editing, selection
+from viva_jax.nn.conversion import find_layers_for
+from viva_jax.nn.finding import Layer, find_layers
 from viva_jax.weights.axes import Axes, AxisSpec
 from viva_jax.weights.prune import two_of_four
 from viva_jax.weights.roles import find_roles
@@ -46,8 +48,10 @@ class Targets:
                     f"axes must be an NNX model or {{path: (in_axis, out_axis)}}, not {axes!r}"
                 )
             return cls(rules, {path.replace(".", "/"): pair for path, pair in (axes or {}).items()})
-        jobs, _ = selection.select(find_layers(axes), rules)
-        pruned = [layer for layer, chosen in jobs if chosen.sparsity]
+        with editing.editing(axes, inplace=False) as copy:
+            apart, exact = find_layers_for(copy, rules)
+        jobs, _ = selection.select(apart, exact)
+        pruned = _as_held(axes, apart, {layer.path for layer, chosen in jobs if chosen.sparsity})
         known = {path: (a.in_axis, a.out_axis) for a in pruned for path in a.paths}
         return cls(rules, known, exact=True)
 
@@ -161,6 +165,25 @@ def edited(tree: Any, values: Mapping[str, Any], combine: Callable[[Any, Any], A
         for path, leaf in _pairs(tree)
     ]
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
+
+def _as_held(model: nnx.Module, apart: list[Layer], wanted: set[str]) -> list[Layer]:
+    """The model's own layers for the `wanted` of those that rules see, which it may hold joined."""
+    own, named = find_layers(model), {layer.path for layer in apart}
+    absent, pruned = named - {layer.path for layer in own}, []
+    for layer in own:
+        parts = {layer.path}
+        if layer.path not in named:  # it joins those of its siblings that the model lacks
+            parts = {path for path in absent if dirname(path) == dirname(layer.path)}
+        if parts <= wanted:
+            pruned.append(layer)
+            wanted = wanted - parts
+    if wanted:
+        raise ValueError(
+            f"the recipe prunes {min(wanted)}, but not the layers that share its parameter; "
+            "prune q, k and v alike, and a tied head through its embedding"
+        )
+    return pruned
 
 
 def _pairs(tree: Any) -> list[tuple[Any, Any]]:
