@@ -15,7 +15,6 @@ from tests.calibration.inputs import is_two_of_four, values
 from tests.models.tiny import LLAMA, random_tensors, reference_logits, write_model
 from viva_jax import Recipe
 from viva_jax.models import Config, Decoder, blockwise, distilling, folding, pipeline, stages
-from viva_jax.models.block import block_with_inputs
 from viva_jax.models.windows import continued_windows
 
 # Every linear layer, and an untied head, is 64 x 64, so that one program serves them all.
@@ -69,9 +68,11 @@ def stop_at(*where):
 
 def test_the_staged_block_computes_what_the_decoder_does():
     config = Config.from_dict(LLAMA | {"attention_bias": True, "mlp_bias": True})
-    weights = pipeline.within("model.layers.0.", random_tensors(config))
+    tensors = random_tensors(config)
+    block = vj.models.Decoder(config, tensors, dtype="float32").blocks[0]
+    weights = pipeline.within("model.layers.0.", tensors)
     x = np.random.default_rng(0).standard_normal((1, 150, 64), np.float32)  # two query pieces
-    expected = jax.jit(block_with_inputs, static_argnums=0)(config, weights, x)[0]
+    expected = jax.jit(lambda block, x: block(x))(block, x)
     error = stages.run_windows(config, weights, x) - expected
     assert jnp.linalg.norm(error) < 2**-6 * jnp.linalg.norm(expected)
 

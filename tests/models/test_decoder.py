@@ -7,7 +7,6 @@ from flax import nnx
 import viva_jax as vj
 from tests.models.tiny import LLAMA, random_tensors, reference_logits
 from viva_jax.models import Config, Decoder
-from viva_jax.models.block import block_with_inputs
 
 IDS = np.random.default_rng(0).integers(0, 256, (2, 9))
 CLOSE = {"atol": 2e-4, "rtol": 0}
@@ -42,16 +41,6 @@ def test_tensors_come_back_as_they_went_in_though_q_k_and_v_are_joined():
     assert model.blocks[0].self_attn.qkv_proj.kernel.shape == (64, 128)
     jax.tree.map(np.testing.assert_array_equal, model.tensors(), tensors)
     assert model.nbytes == sum(t.nbytes for t in tensors.values())
-
-
-def test_the_pure_block_is_the_modules_block():
-    model, tensors = make()
-    weights = {name: tensors[f"model.layers.1.{name}"] for name in model.config.block_shapes()}
-    x = model._embed(IDS)
-    y, inputs = jax.jit(block_with_inputs, static_argnums=0)(model.config, weights, x)
-    np.testing.assert_allclose(y, model.blocks[1](x), **CLOSE)
-    widths = {stage: value.shape[-1] for stage, value in inputs.items()}
-    assert widths == {"qkv": 64, "o": 64, "gate_up": 64, "down": 96}
 
 
 def test_nn_compress_addresses_joined_layers_by_their_usual_names():

@@ -17,7 +17,6 @@ from viva_jax.calibration.knapsack import choose
 from viva_jax.calibration.methods import dense_weight, plain
 from viva_jax.calibration.products import rough_dot
 from viva_jax.formats.catalog import FORMATS
-from viva_jax.models.block import rms_norm
 from viva_jax.models.config import (
     HEAD_WEIGHT,
     NORM,
@@ -29,6 +28,7 @@ from viva_jax.models.config import (
 )
 from viva_jax.models.decoder import Decoder, require_decoder
 from viva_jax.models.distilling import head_of
+from viva_jax.models.norm import rms_norm
 from viva_jax.models.pipeline import (
     embed,
     on_device,

@@ -15,9 +15,9 @@ import numpy as np
 
 from viva_jax.calibration.products import rough_dot
 from viva_jax.models import trainable
-from viva_jax.models.block import rms_norm
 from viva_jax.models.config import Config, block_prefix
 from viva_jax.models.decoder import Decoder, head_from
+from viva_jax.models.norm import rms_norm
 from viva_jax.models.pipeline import (
     HEAD_WEIGHT,
     NORM,

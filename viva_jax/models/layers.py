@@ -11,8 +11,8 @@ import numpy as np
 from flax import nnx
 
 from viva_jax.models.attention import causal_attention
-from viva_jax.models.block import rms_norm, run_block
 from viva_jax.models.config import STAGES, Config
+from viva_jax.models.norm import rms_norm
 from viva_jax.nn import products
 from viva_jax.nn.layers import Embed, Linear
 from viva_jax.nn.variables import Compressed
@@ -130,18 +130,10 @@ class Block(nnx.Module):
     def __call__(
         self, x: jax.Array, attention: Callable[[jax.Array], jax.Array] | None = None
     ) -> jax.Array:
-        stages: dict[str, Callable[[jax.Array], jax.Array]] = {
-            "qkv": self.self_attn.project,
-            "o": self.self_attn.o_proj,
-            "gate_up": self.mlp.project,
-            "down": self.mlp.down_proj,
-        }
-        return run_block(
-            x,
-            lambda name, x: getattr(self, name)(x),
-            lambda stage, x: stages[stage](x),
-            attention or functools.partial(causal_attention, self.config),
-        )
+        """`attention` takes q, k and v side by side to the input of `o_proj`."""
+        attention = attention or functools.partial(causal_attention, self.config)
+        x += self.self_attn.o_proj(attention(self.self_attn.project(self.input_layernorm(x))))
+        return x + self.mlp.down_proj(self.mlp.project(self.post_attention_layernorm(x)))
 
 
 def linear_of(kernel: Any, bias: Any, **options: Any) -> Linear:

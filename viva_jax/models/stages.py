@@ -14,8 +14,8 @@ from jax import lax
 
 from viva_jax.calibration.products import rough_dot
 from viva_jax.models.attention import attend, rotation_at, split_heads
-from viva_jax.models.block import rms_norm
 from viva_jax.models.config import BLOCK_NORMS, STAGES, Config
+from viva_jax.models.norm import rms_norm
 from viva_jax.weights.quantize import decompress
 from viva_jax.weights.weight import CompressedWeight
 
