@@ -87,6 +87,7 @@ def test_an_option_goes_to_the_recipes_that_it_suits():
         (["--method", "wanda"], "no 2:4 sparsity"),
         (["--calibration", "absent.txt"], "absent.txt"),
         (["--calibration", "text.txt", "--method", "nearest"], "--calibration needs"),
+        (["--method", "gptq", "--checkpoint", "text.txt"], "--checkpoint needs a folder"),
         (["--bits", "nan"], "--bits must be"),
         (["--export", "compressed-tensors"], "needs --out"),
         (["--recipe", "nf4", "--out", "new", "--export", "compressed-tensors"], "nf4"),

@@ -206,6 +206,8 @@ def _check_against(config: Config, args: argparse.Namespace, recipes: list[Rules
         require_context(config, args.window_size)
     if args.calibration is not None:
         Path(args.calibration).expanduser().open("rb").close()
+    if args.checkpoint is not None and Path(args.checkpoint).expanduser().is_file():
+        raise NotADirectoryError(f"--checkpoint needs a folder, but {args.checkpoint} is a file")
     if args.out is not None:
         saving.check_destination(args.out)
 

@@ -36,9 +36,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         default=1.0,
         metavar="P",
-        help="sample among the fewest tokens that hold this much probability (default: 1)",
+        help="with a --temperature, sample among the fewest tokens that hold this much probability "
+        "(default: 1)",
     )
-    group.add_argument("--seed", type=options.at_least(0), default=0, help="(default: 0)")
+    group.add_argument(
+        "--seed",
+        type=options.at_least(0),
+        default=0,
+        metavar="N",
+        help="the same seed samples the same text (default: 0)",
+    )
     group = parser.add_argument_group("compression")
     group.add_argument("--recipe", metavar="R", help=f"{options.RECIPE_HELP} (default: none)")
     options.add_recipe_options(group)

@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--recipe",
         action="append",
         default=[],
+        metavar="R",
         help=f"may be repeated (default: the usual ones): {options.RECIPE_HELP}",
     )
     options.add_recipe_options(group)
