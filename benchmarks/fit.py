@@ -50,6 +50,8 @@ def fit(family, jobs):
         for own, load, time in job
         if own == family
     ]
+    if not rows:
+        return start
     numbers, loads, times, weights = zip(*rows, strict=True)
     numbers, weights, origin = np.array(numbers), np.array(weights), np.log(list(start.values()))
 

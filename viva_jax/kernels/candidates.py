@@ -80,16 +80,20 @@ def _tiled(p: Product, card: Card) -> Iterator[Tuning | None]:
     if rows_per_expert(p) <= 16:
         return
     for tokens, sums, (team, teams), blocks in itertools.product(
-        _token_tiles(p, (32, 64, 96, 128)), (64, 128, 192), ((4, 1), (8, 1), (4, 2), (2, 4)), (1, 2)
+        _token_tiles(p, (32, 64, 96, 128, 160)),
+        (64, 128, 192),
+        ((4, 1), (8, 1), (4, 2), (2, 4)),
+        (1, 2),
     ):
         # Decoding takes registers too, and with most of them in sums a fourth tile spills.
-        tiles = min(
-            p.tiles, 4 if sums <= 128 else 3 // p.weights, sums // (tokens // 2 * p.weights)
-        )
+        each = tokens // 2 * p.weights
+        tiles = min(p.tiles, 4 if sums <= 128 else 3 // p.weights, sums // each)
+        late = min(8, tokens // 16) // (1 + p.sparse) if tokens > 32 and tiles * each <= 160 else 0
         if tiles:
-            tuning = WarpTuning(tokens, tiles, team, teams, 4, blocks)
+            tuning = WarpTuning(tokens, tiles, team, teams, 4, blocks, late=late)
             found = _deepest(p, tuning, card.shared_bytes)
-            yield found if found is not None and found.stages >= 3 else None
+            fewest = 2 if late and blocks == 2 else 3  # `late` refills a step earlier
+            yield found if found is not None and found.stages >= fewest else None
 
 
 def _hopper(p: Product, card: Card) -> Iterator[Tuning | None]:
@@ -113,19 +117,32 @@ def _hopper(p: Product, card: Card) -> Iterator[Tuning | None]:
         ):
             continue
         resident = card.sms // sharing * sharing
-        for batches in _batch_counts(p, blocks, operands, spare):
+        # A wave of blocks that holds whole columns reads each part of the weight only once.
+        band = 1 if p.experts is None and p.row_tiles(tokens) <= 12 else 8
+        for batches, unroll in _batchings(p, blocks, operands, spare):
             tuning = HopperTuning(
-                tokens, slabs, warpgroups, 8, blocks, batches, sharing, ranks, resident=resident
+                tokens,
+                slabs,
+                warpgroups,
+                8,
+                blocks,
+                batches,
+                sharing,
+                ranks,
+                band,
+                resident,
+                unroll,
             )
             found = _deepest(p, tuning, card.shared_bytes)
             yield found if found is not None and found.stages >= 3 else None
 
 
-def _batch_counts(p: Product, blocks: int, operands: int, spare: int) -> list[int]:
-    if p.sparse and blocks == 1:
-        return [1] if p.element is None or 8 * operands <= spare else []
+def _batchings(p: Product, blocks: int, operands: int, spare: int) -> list[tuple[int, int]]:
+    """The `batches` and `unroll` that fit the spare registers."""
     if p.element is None:
-        return [1, 2] if p.sparse else [1]
+        return [(1, 1), (1, 2) if blocks == 1 else (2, 1)] if p.sparse else [(1, 1)]
     # Two batches of decoded operands, of four registers each, are alive at once.
     mmas, most = blocks * p.mmas_per_block, min(8, spare // 8)
-    return [n for n in (2, 4, 8) if mmas % n == 0 and operands * mmas // n <= most][:2]
+    if p.sparse and blocks == 1:
+        return [(1, 2)] if operands * mmas <= most else [(1, 1)] if operands <= most else []
+    return [(n, 1) for n in (2, 4, 8) if mmas % n == 0 and operands * mmas // n <= most][:2]

@@ -131,7 +131,7 @@ def _hopper(load: Load, t: HopperTuning, c: Constants) -> float:
     """Times within a step and a tile are in cycles."""
     p = load.product
     own = t.slabs * p.weights * p.mmas_per_block * t.blocks  # MMAs of a warpgroup in a step
-    mmas, overlap = own * t.warpgroups, t.batches > 1 or (p.element is None and not p.sparse)
+    mmas, overlap = own * t.warpgroups, t.overlaps(p)
     x_bytes = t.tokens * 64 * p.x_itemsize * t.blocks
     w_bytes = load.tiles * load.tile_bytes * t.blocks
     fetched = x_bytes / t.sharing * (c["shared_copy"] if t.sharing > 1 else 1) + w_bytes
@@ -147,7 +147,7 @@ def _hopper(load: Load, t: HopperTuning, c: Constants) -> float:
         fetched / c["l2_rate"],
         c["latency"] * (c["shared_latency"] if t.sharing > 1 else 1) / (t.stages - 1),
     )
-    steps = ceil_div(ceil_div(p.blocks, t.blocks), t.ranks)
+    steps = ceil_div(p.blocks, t.blocks * t.unroll * t.ranks) * t.unroll
     results = load.tiles * t.tokens
     if t.ranks == 1:
         finish = c["tile"] + results * c["result"]

@@ -34,25 +34,31 @@ class GroupDecoder:
         product: Says what the codes mean, and which type to decode them to.
         scales: The two scales as they are stored; None if the epilogue applies them.
         zeros: The two zero points in a word, if there are any.
-        table: The address that `fill_table` filled, if the product uses one.
+        column: The lane's first address in the table of `fill_table`, if the product uses one.
+        byte: Where in their word the zero points begin, and the scales if each is a byte.
     """
 
     def __init__(
-        self, product: Product, scales: list[Value] | None, zeros: Value | None, table: Value | None
+        self,
+        product: Product,
+        scales: list[Value] | None,
+        zeros: Value | None,
+        column: Value | None,
+        byte: int,
     ) -> None:
         self._element, self._half = product.element, HALVES[product.dtype]
         self._headroom = headroom(product)
-        self._column = None if table is None else table + threads.lane_index() * 4
+        self._column = column
         self._scales = None
         if scales is not None and _table_factor(product) > 1:
-            self._scales = _small_e4m3_pair(self._half, scales[0])
+            self._scales = _small_e4m3_pair(self._half, scales[0], byte)
         elif scales is not None:
-            self._scales = _scale_pair(str(product.scale_dtype), self._half, scales)
+            self._scales = _scale_pair(str(product.scale_dtype), self._half, scales, byte)
         self._multiples: dict[float, list[Value]] = {}
         self._offsets: list[Value] | list[None] = [None, None]
         if zeros is not None:
             base = self._half.bits(2**self._half.mantissa_bits)
-            self._offsets = self._half.spread(permute_bytes(zeros, base, 0x5150))
+            self._offsets = self._half.spread(permute_bytes(zeros, base, 0x5150 + 0x0101 * byte))
 
     def pair(self, word: Value, register: int, output: int) -> Value:
         """The scaled values of the two codes in `word` that make up this MMA register."""
@@ -94,12 +100,12 @@ class GroupDecoder:
         return self._multiples[factor][output]
 
 
-def scales_as_float32(dtype: str, words: list[Value]) -> list[Value]:
+def scales_as_float32(dtype: str, words: list[Value], byte: int = 0) -> list[Value]:
     """Two neighbouring scales of any stored type."""
     if dtype == "float32":
         return words
     half = HALVES.get(dtype, HALVES["bfloat16"])
-    return half.widen(_scale_pair(dtype, half, words))
+    return half.widen(_scale_pair(dtype, half, words, byte))
 
 
 def fill_table(product: Product, table: Value, thread_count: int) -> None:
@@ -156,16 +162,17 @@ def _rebias(element: Minifloat, half: Half) -> float:
     return 2.0 ** (half.bias - element.bias)
 
 
-def _small_e4m3_pair(half: Half, two_bytes: Value) -> Value:
-    return _move_fields(E4M3, half, permute_bytes(two_bytes, 0, 0x9180))
+def _small_e4m3_pair(half: Half, word: Value, byte: int) -> Value:
+    return _move_fields(E4M3, half, permute_bytes(word, 0, 0x9180 + 0x1111 * byte))
 
 
-def _scale_pair(dtype: str, half: Half, words: list[Value]) -> Value:
+def _scale_pair(dtype: str, half: Half, words: list[Value], byte: int) -> Value:
     if dtype == half.dtype:
         return words[0]
     if dtype == "float8_e4m3fn":
-        return half.multiply(_small_e4m3_pair(half, words[0]), half.twice(_rebias(E4M3, half)))
+        small = _small_e4m3_pair(half, words[0], byte)
+        return half.multiply(small, half.twice(_rebias(E4M3, half)))
     if dtype == "float8_e8m0fnu" and half.dtype == "bfloat16":
         # NaN becomes infinity, which the zero codes of such a group turn into NaN again.
-        return permute_bytes(words[0], 0, 0x4140) << 7
-    return half.pack(*scales_as_float32(dtype, words))
+        return permute_bytes(words[0], 0, 0x4140 + 0x0101 * byte) << 7
+    return half.pack(*scales_as_float32(dtype, words, byte))

@@ -9,7 +9,7 @@ unless tiles are too few to fill the card: then the blocks of a cluster split th
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from viva_jax.kernels import decode, schedule
 from viva_jax.kernels.epilogue import Epilogue, Fragment, TokenScales
@@ -18,9 +18,10 @@ from viva_jax.kernels.product import Product, ceil_div, round_up
 from viva_jax.kernels.ptx import memory, mma, threads
 from viva_jax.kernels.ptx.launch import Arguments, Launch
 from viva_jax.kernels.ptx.program import Int, Value, loop, select, variable, when
+from viva_jax.kernels.reading import Places, TileReader
 from viva_jax.kernels.schedule import Schedule, Work
 from viva_jax.kernels.split import Reduction, Split
-from viva_jax.kernels.staging import Staging, Stream, TileReader, step_fits_groups
+from viva_jax.kernels.staging import Staging, Stream, step_fits_groups
 from viva_jax.weights.layout import BLOCK, TILE
 
 SLAB = 64
@@ -46,6 +47,8 @@ class HopperTuning:
         ranks: Blocks in a cluster that split the inputs.
         band: See `Schedule`.
         resident: The most blocks that are launched, unless they split the inputs.
+        unroll: Stages in a turn of the main loop. With two, lone batches use different
+            registers in turns, and so one need not end before the next begins.
     """
 
     tokens: int
@@ -58,10 +61,15 @@ class HopperTuning:
     ranks: int = 1
     band: int = 8
     resident: int = 132
+    unroll: int = 1
 
     @property
     def name(self) -> str:
         return "wgmma"
+
+    def overlaps(self, product: Product) -> bool:
+        """Whether a batch can begin while one still runs, and so still reads its registers."""
+        return self.batches * self.unroll > 1 or (product.element is None and not product.sparse)
 
 
 class _Ring:
@@ -97,7 +105,7 @@ class HopperKernel:
         self._width = SLAB * t.slabs * t.warpgroups
         self._cluster = t.sharing * t.ranks
         self._columns = ceil_div(p.outputs, self._width * t.sharing)
-        self._steps = ceil_div(p.blocks, t.blocks)
+        self._turns = ceil_div(p.blocks, t.blocks * t.unroll)
         self._staging = Staging(p, self._width // TILE, t.blocks)
         self._x_bytes = t.tokens * t.blocks * BLOCK * p.x_itemsize
         self._stage_bytes = round_up(self._x_bytes + p.weights * self._staging.nbytes, 1024)
@@ -172,9 +180,9 @@ class HopperKernel:
         with loop(block // self._cluster, tiles.count, clusters) as index:
             work = tiles.work(index)
             column = work.column * t.sharing + rank if t.sharing > 1 else work.column
-            bounds: list[Int] = [0, self._steps]
+            bounds: list[Int] = [0, self._turns * t.unroll]
             if t.ranks > 1:
-                bounds = [(rank + i) * self._steps // t.ranks for i in range(2)]
+                bounds = [(rank + i) * self._turns // t.ranks * t.unroll for i in range(2)]
             stop = bounds[1] if work.live is None else select(work.live, bounds[1], 0)
             body(work, column * self._width, bounds[0], stop)
 
@@ -196,6 +204,7 @@ class HopperKernel:
     def _copy(self, args: Arguments, tiles: Schedule, ring: _Ring) -> None:
         p, t, maps = self.product, self.tuning, self._tensor_maps(args)
         leader = threads.elect()
+        read_once = p.tokens <= t.tokens
         share = threads.block_index() % t.sharing * (t.tokens // t.sharing)
 
         def copy_step(work: Work, output: Value, input: Value) -> None:
@@ -212,7 +221,8 @@ class HopperKernel:
                 for slab, column in enumerate(columns):
                     corner = (*stack, stream.row_of(input), *column)
                     place = target + slab * stream.rows * 128
-                    memory.load_box(place, maps[f"{stream.leaf}{i}"], corner, full)
+                    source = maps[f"{stream.leaf}{i}"]
+                    memory.load_box(place, source, corner, full, evict_first=read_once)
             for part in range(self._x_bytes // (128 * t.tokens)):
                 corner = (work.first_row + share, input + part * 128 // p.x_itemsize)
                 place = stage + (share + part * t.tokens) * 128
@@ -244,6 +254,7 @@ class HopperKernel:
         if table is not None:
             decode.fill_table(p, table, 128 * t.warpgroups)
             sync_consumers()
+        places = Places(self._staging, own_tiles[0], table)
         buffers = args.shared + self._buffers + warp // 4 * (2 * self._chunk * 128)
         chunks = ChunkStore(p, args, buffers, self._chunk, warp // 4 + 2)
 
@@ -255,9 +266,7 @@ class HopperKernel:
                 [[variable(0) for _ in range(t.tokens // 2)] for _ in range(p.weights)]
                 for _ in own_tiles
             ]
-            run = functools.partial(
-                self._main_loop, ring, first_slab, own_tiles, table, start, stop
-            )
+            run = functools.partial(self._main_loop, ring, first_slab, places, start, stop)
             if p.experts is None or t.tokens < 96:
                 run(sums)
                 return sums
@@ -300,61 +309,63 @@ class HopperKernel:
             chunks.drain()
 
     def _main_loop(
-        self,
-        ring: _Ring,
-        first_slab: Value,
-        own_tiles: list[Value],
-        table: Value | None,
-        start: Int,
-        stop: Int,
-        sums: Sums,
+        self, ring: _Ring, first_slab: Value, places: Places, start: Int, stop: Int, sums: Sums
     ) -> None:
         p, t, lane = self.product, self.tuning, threads.lane_index()
-        per_batch = t.blocks * p.mmas_per_block // t.batches
-        # A running MMA still reads its registers, so a lone batch must end before it is refilled.
-        overlap = t.batches > 1 or (p.element is None and not p.sparse)
-        previous, arrives = variable(0), lane < t.sharing
+        overlap, previous, arrives = t.overlaps(p), variable(0), lane < t.sharing
 
         def release(barrier: Value, where: Value) -> None:
             threads.arrive(barrier, where, lane % t.sharing if t.sharing > 1 else None)
 
-        with loop(start, stop) as step:
-            threads.wait_barrier(ring.full, ring.parity)
-            stage = ring.stage
-            weights = [stage + (self._x_bytes + i * self._staging.nbytes) for i in range(p.weights)]
-            readers = {
-                (slab, i): TileReader(self._staging, weight, tile, table)
-                for slab, tile in enumerate(own_tiles)
-                for i, weight in enumerate(weights)
-            }
-            for batch in range(t.batches):
-                operands = [
-                    (
-                        sums[slab][i],
-                        reader.operand(index)
-                        if p.element is not None
-                        else self._left(weights[i], first_slab + slab, index),
-                        self._right(stage, index),
-                        reader.sparsity(index),
-                    )
-                    for index in range(batch * per_batch, (batch + 1) * per_batch)
-                    for (slab, i), reader in readers.items()
-                ]
-                mma.begin_mmas()
-                for operand in operands:
-                    mma.warpgroup_mma(p.kind, *operand, transpose_a=p.encoding is None)
-                mma.commit_mmas()
-                mma.wait_mmas(int(overlap))
-                if overlap and batch == 0:
-                    release(previous, arrives & (step > start))
-            if overlap:
-                previous.set(ring.empty)
-            else:
-                release(ring.empty, arrives)
-            ring.step()
+        with loop(start, stop, t.unroll) as step:
+            for turn in range(t.unroll):
+                threads.wait_barrier(ring.full, ring.parity)
+                for batch in self._issue_batches(ring.stage, first_slab, places, sums):
+                    mma.wait_mmas(int(overlap))
+                    if overlap and batch == 0:
+                        release(previous, arrives if turn else arrives & (step > start))
+                if overlap:
+                    previous.set(ring.empty)
+                else:
+                    release(ring.empty, arrives)
+                ring.step()
         if overlap:
             mma.wait_mmas(0)
             release(previous, arrives & (previous > 0))
+
+    def _issue_batches(
+        self, stage: Value, first_slab: Value, places: Places, sums: Sums
+    ) -> Iterator[int]:
+        """Starts a stage's MMAs, and yields the number of each batch once it is under way."""
+        p, t = self.product, self.tuning
+        per_batch = t.blocks * p.mmas_per_block // t.batches
+        weights = [stage + (self._x_bytes + i * self._staging.nbytes) for i in range(p.weights)]
+        readers = {
+            (slab, i): TileReader(places, weight, slab * SLAB // TILE)
+            for slab in range(t.slabs)
+            for i, weight in enumerate(weights)
+        }
+        # A lookup waits for shared memory twice, and short MMAs hide little of that.
+        for reader in readers.values() if p.uses_table and t.tokens <= 64 else ():
+            reader.load_codes()
+        for batch in range(t.batches):
+            operands = [
+                (
+                    sums[slab][i],
+                    reader.operand(index)
+                    if p.element is not None
+                    else self._left(weights[i], first_slab + slab, index),
+                    self._right(stage, index),
+                    reader.sparsity(index),
+                )
+                for index in range(batch * per_batch, (batch + 1) * per_batch)
+                for (slab, i), reader in readers.items()
+            ]
+            mma.begin_mmas()
+            for operand in operands:
+                mma.warpgroup_mma(p.kind, *operand, transpose_a=p.encoding is None)
+            mma.commit_mmas()
+            yield batch
 
     def _right(self, stage: Value, index: int) -> Value:
         part, within = divmod(index * self.product.x_bytes_per_mma, 128)

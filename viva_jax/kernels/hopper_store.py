@@ -1,5 +1,6 @@
 """Storing a warpgroup's 16-bit results in whole 128-byte rows, while it goes on computing."""
 
+import functools
 from collections.abc import Callable
 
 from viva_jax.kernels.product import Product
@@ -8,6 +9,9 @@ from viva_jax.kernels.ptx.launch import Arguments
 from viva_jax.kernels.ptx.numbers import HALVES
 from viva_jax.kernels.ptx.program import Value, advance, loop, variable, when
 from viva_jax.kernels.schedule import Work
+
+# A larger result cannot stay in the L2 cache for its reader, and would only push out the operands.
+_CACHED_BYTES = 25e6
 
 
 def chunk_tokens(product: Product, tokens: int) -> int:
@@ -26,6 +30,7 @@ class ChunkStore:
         self._product, self._args, self._rows, self._barrier = product, args, rows, barrier
         self._buffers, self._turn = buffers, variable(0)
         self._thread = threads.thread_index() % 128
+        self._evict_first = 2 * product.tokens * product.outputs > _CACHED_BYTES
 
     def store(
         self, work: Work, output: Value, tokens: int, results: Callable[[int], list[Value]]
@@ -35,6 +40,7 @@ class ChunkStore:
         place = self._place(lane // 16 * 8 + lane % 8, self._thread // 32 * 2 + lane // 8 % 2)
         leader = self._thread.equals(0)
         tensor_map = self._args.tensor_map("y", (self._rows, 64), swizzled=True)
+        store_box = functools.partial(memory.store_box, tensor_map, evict_first=self._evict_first)
         for first in range(0, tokens, self._rows):
             buffer = self._buffers + self._turn
             for token in range(0, self._rows, 16):
@@ -47,10 +53,10 @@ class ChunkStore:
             threads.sync_threads(self._barrier, 128)
             row = work.first_row + first
             if self._product.experts is None:
-                memory.store_box(tensor_map, (row, output), buffer, leader)
+                store_box((row, output), buffer, leader)
             else:  # the copy engine cannot stop at another expert's rows
                 whole = row + self._rows <= work.end_row
-                memory.store_box(tensor_map, (row, output), buffer, leader & whole)
+                store_box((row, output), buffer, leader & whole)
                 with when(~whole & (row < work.end_row)):
                     self._store_some(buffer, row, work, output)
             self._turn.set(self._turn ^ self._rows * 128)

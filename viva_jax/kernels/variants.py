@@ -18,12 +18,12 @@ from viva_jax.weights.recipe import Recipe
 _WARP: dict[str, Tuning] = {
     "streaming": WarpTuning(tokens=16, tiles=3, team=1, teams=4, stages=2),
     "teams": WarpTuning(tokens=8, tiles=1, team=2, teams=2, stages=3, blocks=2),
-    "tiled": WarpTuning(tokens=48, tiles=2, team=4, teams=1, stages=2, band=2),
+    "tiled": WarpTuning(tokens=48, tiles=2, team=4, teams=1, stages=2, band=2, late=2),
 }
 _HOPPER: dict[str, Tuning] = {
     "cluster": WarpTuning(tokens=16, tiles=2, team=1, teams=4, stages=2, ranks=2),
     "persistent": HopperTuning(32, 1, 2, stages=3, blocks=2, batches=2, band=2, resident=2),
-    "shared": HopperTuning(16, 2, 1, stages=2, blocks=2, sharing=2, resident=4),
+    "shared": HopperTuning(16, 2, 1, stages=3, blocks=2, sharing=2, resident=4, unroll=2),
     "split": HopperTuning(48, 1, 3, stages=2, blocks=2, batches=2, ranks=3),
 }
 

@@ -16,7 +16,7 @@ from viva_jax.kernels.epilogue import Epilogue, TokenScales
 from viva_jax.kernels.product import Product, ceil_div
 from viva_jax.kernels.ptx import memory, threads
 from viva_jax.kernels.ptx.launch import Arguments, Launch
-from viva_jax.kernels.ptx.mma import warp_mma
+from viva_jax.kernels.ptx.mma import FIRST_TWO, Sparsity, warp_mma
 from viva_jax.kernels.ptx.program import (
     Int,
     Value,
@@ -28,14 +28,16 @@ from viva_jax.kernels.ptx.program import (
     variable,
     when,
 )
+from viva_jax.kernels.reading import Places, TileReader
 from viva_jax.kernels.schedule import Schedule, Work
 from viva_jax.kernels.split import Reduction, Split
-from viva_jax.kernels.staging import Staging, Stream, TileReader, step_fits_groups
+from viva_jax.kernels.staging import Staging, Stream, step_fits_groups
 from viva_jax.weights.layout import BLOCK
 
 # Starts the copies of the step at some input into the stage at some address, if a condition holds.
 Copier = Callable[[Value, Value, Value | None], None]
 Sums = list[list[list[list[Value]]]]  # by tile, group of 8 tokens, weight and register
+Key = tuple[int, int]  # a tile and a weight
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +53,7 @@ class WarpTuning:
         blocks: Of 64 inputs, in a stage; a power of two.
         ranks: Blocks in a cluster, which also split the inputs (Hopper).
         band: See `Schedule`.
+        late: Groups of 8 tokens whose last MMAs of a step wait for the next; see `_LateMmas`.
     """
 
     tokens: int
@@ -61,6 +64,7 @@ class WarpTuning:
     blocks: int = 1
     ranks: int = 1
     band: int = 16
+    late: int = 0
 
     @property
     def is_tiled(self) -> bool:
@@ -72,6 +76,37 @@ class WarpTuning:
         return "tiled mma.sync" if self.is_tiled else "streaming mma.sync"
 
 
+class _LateMmas:
+    """The last MMAs of a step, held back to keep the tensor cores busy across the next barrier.
+
+    They cover the wait for the next step's first operands. Before the first step they add zeros.
+    """
+
+    def __init__(self, product: Product, tuning: WarpTuning) -> None:
+        p, t = product, tuning
+        self._kind, self._selector = p.kind, p.mmas_per_block - 1
+        self.groups = range(t.tokens // 8 - t.late, t.tokens // 8)
+        keys = list(itertools.product(range(t.tiles), range(p.weights))) if t.late else []
+        self._left = {key: [variable(0) for _ in range(4)] for key in keys}
+        self._metadata = {key: variable(FIRST_TWO) for key in keys if p.sparse}
+        self._right = {
+            g: [variable(0) for _ in range(p.x_bytes_per_mma // 16)] for g in self.groups
+        }
+
+    def hold(
+        self, key: Key, group: int, a: list[Value], b: list[Value], sparsity: Sparsity | None
+    ) -> None:
+        for own, value in zip(self._left[key] + self._right[group], a + b, strict=True):
+            own.set(value)
+        if sparsity is not None:
+            self._metadata[key].set(sparsity.metadata)
+
+    def run(self, sums: Sums) -> None:
+        for group, ((tile, i), a) in itertools.product(self.groups, self._left.items()):
+            sparsity = Sparsity(self._metadata[tile, i], self._selector) if self._metadata else None
+            warp_mma(self._kind, sums[tile][group][i], a, self._right[group], sparsity)
+
+
 class WarpKernel:
     """One product at one tuning."""
 
@@ -79,6 +114,7 @@ class WarpKernel:
         self.product, self.tuning = p, t = product, tuning
         self._warps = t.team * t.teams
         self._columns = ceil_div(p.tiles, t.tiles * t.team)
+        self._whole_rows = p.experts is None and p.tokens >= t.tokens
         self._staging = Staging(p, t.tiles, t.blocks, pad_plain=True)
         self._x_pitch = t.blocks * BLOCK * p.x_itemsize
         self._x_bytes = t.tokens * self._x_pitch
@@ -115,6 +151,8 @@ class WarpKernel:
         if p.experts is not None:
             threads.exit_where(index >= tiles.count)
         work = tiles.work(index)
+        if self._whole_rows and p.tokens % t.tokens:  # as `_first_tile` does for the outputs
+            work = dataclasses.replace(work, first_row=minimum(work.first_row, p.tokens - t.tokens))
         team, member = threads.warp_index() // t.team, threads.warp_index() % t.team
         first_tile = self._first_tile(work, member)
         ring = args.shared + team * (t.stages * self._stage_bytes)
@@ -151,6 +189,7 @@ class WarpKernel:
             ]
             for _ in range(t.tiles)
         ]
+        places, late = Places(self._staging, 0, table), _LateMmas(p, t)
         last = ring + (t.stages - 1) * self._stage_bytes
         stage, spare = variable(ring), variable(last)
         with loop(start, stop, stride) as input:
@@ -161,13 +200,10 @@ class WarpKernel:
             else:
                 threads.sync_threads(team + 1, 32 * t.team)
             refill = functools.partial(fetch, input + (t.stages - 1) * stride, spare)
-            if not t.is_tiled:  # memory is what binds, so it is served first
-                refill()
-            self._multiply(stage, stage + own, table, sums)
-            if t.is_tiled:
-                refill()
+            self._step(stage, stage + own, places, late, sums, refill)
             spare.set(stage)
             stage.set(select(stage.equals(last), ring, stage + self._stage_bytes))
+        late.run(sums)
         finish(sums)
 
     def _first_tile(self, work: Work, member: Int) -> Value:
@@ -182,26 +218,26 @@ class WarpKernel:
 
     def _x_copier(self, args: Arguments, work: Work, member: Value) -> Copier:
         p, t = self.product, self.tuning
-        pieces, pitch = self._x_pitch // 16, p.x_width * p.x_itemsize
+        pieces, pitch = min(8, self._x_pitch // 16), p.x_width * p.x_itemsize
         thread = member * 32 + threads.lane_index()
         token, piece, rows_at_once = thread // pieces, thread % pieces, 32 * t.team // pieces
         source = advance(args.pointer("x"), work.first_row + token, pitch) + piece * 16
         # Rows that do not exist stay as they are: a token's garbage reaches no other token.
         rows = minimum(work.end_row - work.first_row, t.tokens)
         firsts = range(0, min(t.tokens, p.tokens), rows_at_once)
-        whole = p.experts is None and p.tokens % t.tokens == 0 == t.tokens % rows_at_once
         period = 8 if 8 % rows_at_once == 0 or rows_at_once % 8 == 0 else t.tokens
         places = {i % period: self._swizzle(token + i % period, piece) for i in firsts}
 
         def copy(input: Value, stage: Value, guard: Value | None) -> None:
-            start, inside = advance(source, input, p.x_itemsize), None
-            if p.x_width % BLOCK:
-                inside = input * p.x_itemsize + piece * 16 < pitch
-            for i in firsts:
-                target = stage + places[i % period] + (i - i % period) * self._x_pitch
+            start = advance(source, input, p.x_itemsize)
+            for i, j in itertools.product(firsts, range(0, self._x_pitch, 128)):
+                whole = self._whole_rows and i + rows_at_once <= t.tokens
+                inside = (
+                    input * p.x_itemsize + piece * 16 < pitch - j if p.x_width % BLOCK else None
+                )
                 memory.copy_async(
-                    target,
-                    start + i * pitch,
+                    stage + places[i % period] + ((i - i % period) * self._x_pitch + j),
+                    start + i * pitch + j,
                     where=both(None if whole else token < rows - i, guard),
                     zero_unless=inside,
                 )
@@ -236,10 +272,19 @@ class WarpKernel:
 
         return copy
 
-    def _multiply(self, x: Value, weights: Value, table: Value | None, sums: Sums) -> None:
+    def _step(
+        self,
+        x: Value,
+        weights: Value,
+        places: Places,
+        late: _LateMmas,
+        sums: Sums,
+        refill: Callable[[], None],
+    ) -> None:
+        """Multiplies one stage, and refills the spare one where that holds up the MMAs least."""
         p, t, lane = self.product, self.tuning, threads.lane_index()
         readers = {
-            (tile, i): TileReader(self._staging, weights + i * self._staging.nbytes, tile, table)
+            (tile, i): TileReader(places, weights + i * self._staging.nbytes, tile)
             for tile in range(t.tiles)
             for i in range(p.weights)
         }
@@ -266,9 +311,23 @@ class WarpKernel:
         order = list(itertools.product(readers, range(groups)))
         if groups * pieces > 4 * len(readers):
             order.sort(key=lambda item: item[1])
-        for mma, ((tile, i), group) in itertools.product(range(t.blocks * p.mmas_per_block), order):
-            a, sparsity = left((tile, i), mma), readers[tile, i].sparsity(mma)
-            warp_mma(p.kind, sums[tile][group][i], a, right(group, mma), sparsity)
+        if t.late:
+            right(0, 0)
+            for key in readers:
+                left(key, 0)
+            late.run(sums)
+        refill_first = t.late or not t.is_tiled
+        if refill_first:
+            refill()
+        count = t.blocks * p.mmas_per_block
+        for mma, ((tile, i), group) in itertools.product(range(count), order):
+            operands = left((tile, i), mma), right(group, mma), readers[tile, i].sparsity(mma)
+            if mma == count - 1 and group in late.groups:
+                late.hold((tile, i), group, *operands)
+            else:
+                warp_mma(p.kind, sums[tile][group][i], *operands)
+        if not refill_first:
+            refill()
 
     def _prepare_epilogue(
         self, args: Arguments, work: Work, rank: Value, team: Value, member: Value

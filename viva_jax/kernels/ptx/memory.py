@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from viva_jax.kernels.ptx.program import Int, Value, emit, render, select, variable
 
+_EVICT_FIRST = 0x12F0000000000000  # the cache policy that `createpolicy` would make
+
 
 def _at(address: Value) -> str:
     return f"[{address.name}]"
@@ -70,8 +72,18 @@ def _box(tensor_map: Value, corner: Sequence[Int]) -> str:
     return f"[{tensor_map.name}, {render(indices)}]"
 
 
+def _hint(evict_first: bool) -> tuple[str, list[Value]]:
+    return (".L2::cache_hint", [variable(_EVICT_FIRST, "l")]) if evict_first else ("", [])
+
+
 def load_box(
-    target: Value, tensor_map: Value, corner: Sequence[Int], barrier: Value, blocks: int = 1
+    target: Value,
+    tensor_map: Value,
+    corner: Sequence[Int],
+    barrier: Value,
+    blocks: int = 1,
+    *,
+    evict_first: bool = False,
 ) -> None:
     """Starts to copy a box to the first `blocks` blocks of the cluster, or to this one alone.
 
@@ -81,16 +93,20 @@ def load_box(
         f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     )
     operands = [_at(target), _box(tensor_map, corner), _at(barrier)]
-    if blocks == 1:
-        emit(opcode, *operands)
-    else:
-        emit(f"{opcode}.multicast::cluster", *operands, variable(2**blocks - 1, "h"))
+    if blocks > 1:
+        opcode += ".multicast::cluster"
+        operands.append(render(variable(2**blocks - 1, "h")))
+    hint, policy = _hint(evict_first)
+    emit(opcode + hint, *operands, *policy)
 
 
-def store_box(tensor_map: Value, corner: Sequence[Int], source: Value, where: Value) -> None:
+def store_box(
+    tensor_map: Value, corner: Sequence[Int], source: Value, where: Value, *, evict_first: bool
+) -> None:
     """Starts to copy a box to global memory, dropping what lies outside the array (Hopper)."""
-    opcode = f"cp.async.bulk.tensor.{len(corner)}d.global.shared::cta.bulk_group"
-    emit(opcode, _box(tensor_map, corner), _at(source), where=where)
+    hint, policy = _hint(evict_first)
+    opcode = f"cp.async.bulk.tensor.{len(corner)}d.global.shared::cta.bulk_group{hint}"
+    emit(opcode, _box(tensor_map, corner), _at(source), *policy, where=where)
     emit("cp.async.bulk.commit_group", where=where)
 
 

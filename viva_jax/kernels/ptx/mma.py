@@ -9,6 +9,10 @@ from typing import NamedTuple
 
 from viva_jax.kernels.ptx.program import Operand, Value, emit, op, variable
 
+FIRST_TWO = (
+    0x44444444  # metadata that keeps the first two of every four, and the least that is valid
+)
+
 
 class Sparsity(NamedTuple):
     """A word of metadata, and which threads of each quad hold the part that applies."""

@@ -26,6 +26,11 @@ def shuffle(value: Value, lane: Int) -> Value:
     return op("shfl.sync.idx.b32", value, lane, 31, -1)
 
 
+def kept(value: Value) -> Value:
+    """The same value, in a register that ptxas must keep: it would recompute it in every loop."""
+    return shuffle(value, lane_index())
+
+
 def shuffle_up(value: Value, distance: int) -> Value:
     """The value of the lane that is `distance` lower, or 0 if there is none."""
     return select(lane_index() >= distance, op("shfl.sync.up.b32", value, distance, 0, -1), 0)
