@@ -29,6 +29,7 @@ CHOSEN = [
     *(Trial(recipe, 1024, 4096, 4096) for recipe in ("int4+2:4", "2:4", "w8a8+2:4", "nf4")),
     Trial("bfloat16", 1024, 4096, 4096, weights=2, activation="silu"),
     *(Trial(recipe, 8192, 2048, 1536, experts=8) for recipe in ("bfloat16", "2:4", "int4")),
+    Trial("nf4", 1024, 4096, 14336, weights=2, activation="silu"),  # few registers are spare
     Trial("int4", 1, 1, 1),
     Trial("2:4", 300, 6, 1),
 ]

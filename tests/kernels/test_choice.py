@@ -110,6 +110,14 @@ def test_a_portable_card_gets_what_an_rtx_4090_can_run():
         assert "mma.sync" in tuning.name and tuning.ranks == 1
 
 
+def test_tiles_are_halved_only_where_half_a_wave_would_be_idle():
+    # Tiles of 256 tokens by 128 outputs: 448 are three waves of 132 and 52 more; 896 leave 104.
+    for outputs, halved in ((14336, 52), (28672, 0)):
+        found = choice.ranked(Trial("int4", 1024, 4096, outputs).product, H100)
+        own = [t for t in found if (t.tokens, t.slabs, t.warpgroups, t.sharing) == (256, 1, 2, 1)]
+        assert {t.halved for t in own} == {halved}
+
+
 def test_the_variants_have_distinct_names():
     names = [name for name, *_ in variants(H100)]
     assert len(set(names)) == len(names)

@@ -3,12 +3,15 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator
+from typing import TypeVar
 
 from viva_jax.kernels.card import Card
 from viva_jax.kernels.hopper_kernel import REGISTERS, SLAB, HopperTuning
 from viva_jax.kernels.product import Product, ceil_div
 from viva_jax.kernels.run import Tuning, kernel_for
 from viva_jax.kernels.warp_kernel import WarpTuning
+
+T = TypeVar("T", WarpTuning, HopperTuning)
 
 _SMALLEST = WarpTuning(tokens=16, tiles=1, team=4, teams=1, stages=3)  # fits whatever the product
 
@@ -24,7 +27,9 @@ def candidates(product: Product, card: Card) -> list[Tuning]:
         if not slow and rows_per_expert(product) <= 32:
             found += _streaming(product, card)
     else:
-        found += [*_streaming(product, card), *_tiled(product, card), _SMALLEST]
+        found += [*_tiled(product, card), _SMALLEST]
+        if rows_per_expert(product) <= 128:
+            found += _streaming(product, card)
     return list(dict.fromkeys(tuning for tuning in found if tuning is not None))
 
 
@@ -39,14 +44,15 @@ def _token_tiles(product: Product, sizes: tuple[int, ...]) -> list[int]:
     return [size for size in sizes if enough // 4 <= size <= enough]
 
 
-def _deepest(product: Product, tuning: Tuning, shared_bytes: int) -> Tuning | None:
+def _deepest(product: Product, tuning: T, shared_bytes: int) -> T | None:
     """The tuning with as many of its stages as fit."""
     for stages in range(tuning.stages, 1, -1):
-        kernel = kernel_for(product, dataclasses.replace(tuning, stages=stages))
+        tuning = dataclasses.replace(tuning, stages=stages)
+        kernel = kernel_for(product, tuning)
         if not kernel.is_valid:
             break
         if kernel.launch.shared_bytes <= shared_bytes:
-            return kernel.tuning
+            return tuning
     return None
 
 
@@ -104,45 +110,48 @@ def _hopper(p: Product, card: Card) -> Iterator[Tuning | None]:
         (1, 2, 4),
         ((1, 1), (2, 1), (1, 2), (1, 3), (1, 4), (1, 5), (1, 7)),
     ):
-        operands = slabs * p.weights
-        # With fewer registers than this for everything else, ptxas runs the MMAs one at a time.
-        spare = REGISTERS[warpgroups][1] - operands * tokens // 2 - (40 if p.element else 32)
-        tiles = p.row_tiles(tokens) * ceil_div(p.outputs, SLAB * slabs * warpgroups)
+        width, rows = SLAB * slabs * warpgroups, p.row_tiles(tokens)
+        tiles = rows * ceil_div(p.outputs, width)
         if (
-            spare < 0
-            or (ranks > 1 and (tiles * ranks > card.sms or p.blocks < 4 * ranks * blocks))
-            or (sharing > 1 and (tokens < 64 or p.outputs <= SLAB * slabs * warpgroups))
+            (ranks > 1 and (tiles * ranks > card.sms or p.blocks < 4 * ranks * blocks))
+            or (sharing > 1 and (tokens < 64 or p.outputs <= width))
             or (blocks > 2 and tokens > 64)
             or (warpgroups == 1 and tiles * ranks > 2 * card.sms)
         ):
             continue
-        resident = card.sms // sharing * sharing
-        # A wave of blocks that holds whole columns reads each part of the weight only once.
-        band = 1 if p.experts is None and p.row_tiles(tokens) <= 12 else 8
-        for batches, unroll in _batchings(p, blocks, operands, spare):
-            tuning = HopperTuning(
-                tokens,
-                slabs,
-                warpgroups,
-                8,
-                blocks,
-                batches,
-                sharing,
-                ranks,
-                band,
-                resident,
-                unroll,
-            )
+        places = card.sms // sharing
+        waves, rest = divmod(rows * ceil_div(p.outputs, width * sharing), places)
+        idle = p.experts is None and 1 <= waves <= 12 and 2 * rest <= places
+        shape = HopperTuning(
+            tokens,
+            slabs,
+            warpgroups,
+            stages=8,
+            blocks=blocks,
+            sharing=sharing,
+            ranks=ranks,
+            # A wave of blocks that holds whole columns reads each part of the weight only once.
+            band=1 if p.experts is None and rows <= 12 else 8,
+            resident=places * sharing,
+            halved=rest if idle and tokens in (128, 192, 256) else 0,
+        )
+        for batches, unroll in _batchings(p, shape):
+            tuning = dataclasses.replace(shape, batches=batches, unroll=unroll)
             found = _deepest(p, tuning, card.shared_bytes)
             yield found if found is not None and found.stages >= 3 else None
 
 
-def _batchings(p: Product, blocks: int, operands: int, spare: int) -> list[tuple[int, int]]:
-    """The `batches` and `unroll` that fit the spare registers."""
+def _batchings(p: Product, t: HopperTuning) -> list[tuple[int, int]]:
+    """The `batches` and `unroll` that fit the registers. With too few, ptxas serializes MMAs."""
+    operands = t.slabs * p.weights
+    sums = operands * t.tokens // 2
+    spare = REGISTERS[t.warpgroups][1] - sums - 32
     if p.element is None:
-        return [(1, 1), (1, 2) if blocks == 1 else (2, 1)] if p.sparse else [(1, 1)]
+        overlapped = [(1, 2) if t.blocks == 1 else (2, 1)] if p.sparse else []
+        return [(1, 1), *overlapped] if spare >= 0 else []
+    crowded = t.short_tokens(p) or (sums >= 160 and t.blocks > 1 and not p.sparse)
     # Two batches of decoded operands, of four registers each, are alive at once.
-    mmas, most = blocks * p.mmas_per_block, min(8, spare // 8)
-    if p.sparse and blocks == 1:
-        return [(1, 2)] if operands * mmas <= most else [(1, 1)] if operands <= most else []
+    mmas, most = t.blocks * p.mmas_per_block, min(8, (spare - (16 if crowded else 8)) // 8)
+    if p.sparse and t.blocks == 1:
+        return [(1, 1)] if operands <= most else []
     return [(n, 1) for n in (2, 4, 8) if mmas % n == 0 and operands * mmas // n <= most][:2]

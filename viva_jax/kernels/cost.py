@@ -32,6 +32,9 @@ _SM_GROUPS = (18, 18, 18, 18, 16, 16, 16, 12)
 # Long products gain this much from sharing copies of x. It is within the noise of one timing, so
 # a fit does not find it, but it shows in the mean of many.
 _UNSHARED = 0.035
+_CACHED_X_BYTES = 12e6  # each half of the L2 cache keeps its own copy, beside passing weights
+
+_HALF_TILE = 0.65  # of the time of a whole one, since it reads as much of the weight
 
 
 def microseconds(product: Product, tuning: Tuning, card: Card) -> float:
@@ -153,7 +156,7 @@ def _hopper(load: Load, t: HopperTuning, c: Constants) -> float:
         finish = c["tile"] + results * c["result"]
     else:
         finish = c["split"] + results * (c["split_result"] + c["split_store"] / t.ranks)
-    waves = ceil_div(load.items, load.places)
+    waves = ceil_div(load.items, load.places) - (1 - _HALF_TILE) * bool(t.halved)
     restarts = (waves - 1) * c["restart"] * (t.ranks > 1)
     timed = (waves * (steps * step + finish) + restarts) / c["cycles_per_us"]
     # Under the power limit idle SMs cost nothing, and every byte that moves does.
@@ -164,7 +167,10 @@ def _hopper(load: Load, t: HopperTuning, c: Constants) -> float:
         c["start"] + c["cluster"] * (t.sharing > 1) + c["first_stage"] * (x_bytes + w_bytes) / 1e5
     )
     time = start + _soft_max(c["sharpness"], timed, powered, _reading(load, c))
-    return time * (1 + _UNSHARED * (t.sharing == 1 and t.tokens >= 128) * min(1, time / 500))
+    # Narrow sparse tiles ask most for x, which hurts once waves read it again from memory.
+    evicted = waves > 1 and p.tokens * p.x_width * p.x_itemsize > _CACHED_X_BYTES
+    unshared = _UNSHARED * ((16 / load.tiles) ** 2 if p.sparse and evicted else 1)
+    return time * (1 + unshared * (t.sharing == 1 and t.tokens >= 128) * min(1, time / 500))
 
 
 def _warp(load: Load, t: WarpTuning, c: Constants) -> float:

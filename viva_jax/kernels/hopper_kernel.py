@@ -7,7 +7,6 @@ unless tiles are too few to fill the card: then the blocks of a cluster split th
 """
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Iterator
 
@@ -49,6 +48,7 @@ class HopperTuning:
         resident: The most blocks that are launched, unless they split the inputs.
         unroll: Stages in a turn of the main loop. With two, lone batches use different
             registers in turns, and so one need not end before the next begins.
+        halved: Tiles of the last wave that are cut in two, to give idle SMs a share of them.
     """
 
     tokens: int
@@ -62,10 +62,19 @@ class HopperTuning:
     band: int = 8
     resident: int = 132
     unroll: int = 1
+    halved: int = 0
 
     @property
     def name(self) -> str:
         return "wgmma"
+
+    def short_tokens(self, product: Product) -> int:
+        """The rows of a second, narrower main loop, or 0 if there is none.
+
+        It saves time on a halved tile, and on an expert's last, which is often mostly empty.
+        """
+        needed = self.halved or (product.experts is not None and self.tokens >= 96)
+        return self.tokens // 32 * 16 if needed else 0
 
     def overlaps(self, product: Product) -> bool:
         """Whether a batch can begin while one still runs, and so still reads its registers."""
@@ -106,6 +115,7 @@ class HopperKernel:
         self._cluster = t.sharing * t.ranks
         self._columns = ceil_div(p.outputs, self._width * t.sharing)
         self._turns = ceil_div(p.blocks, t.blocks * t.unroll)
+        self._narrow = t.short_tokens(p)
         self._staging = Staging(p, self._width // TILE, t.blocks)
         self._x_bytes = t.tokens * t.blocks * BLOCK * p.x_itemsize
         self._stage_bytes = round_up(self._x_bytes + p.weights * self._staging.nbytes, 1024)
@@ -133,6 +143,7 @@ class HopperKernel:
             and t.tokens // 2 + 32 <= 512 // (t.warpgroups + 1) // 8 * 8
             and 1 in (t.sharing, t.ranks)
             and (self._width <= 256 or not (p.group_size or p.zero_points))
+            and (not t.halved or (t.tokens % 64 == 0 and t.ranks == 1 and p.experts is None))
             and t.blocks <= 4
             and t.stages >= 2
         )
@@ -154,7 +165,8 @@ class HopperKernel:
             threads.init_barrier(own, 1)
             threads.init_barrier(own + 8, 4 * t.warpgroups * t.sharing)
             threads.publish_barriers()
-        tiles = Schedule(p, args, args.shared + self._schedule, t.tokens, self._columns, t.band)
+        table = args.shared + self._schedule
+        tiles = Schedule(p, args, table, t.tokens, self._columns, t.band, t.halved)
         threads.sync_block()
         if t.sharing > 1:
             threads.arrive_cluster(release=False)
@@ -186,33 +198,35 @@ class HopperKernel:
             stop = bounds[1] if work.live is None else select(work.live, bounds[1], 0)
             body(work, column * self._width, bounds[0], stop)
 
+    def _by_width(self, work: Work, body: Callable[[int], None]) -> None:
+        """Calls `body` with the number of rows that the tile's copies and MMAs take."""
+        if not self._narrow:
+            return body(self.tuning.tokens)
+        is_short = work.end_row - work.first_row <= self._narrow
+        with when(is_short):
+            body(self._narrow)
+        with when(~is_short):
+            body(self.tuning.tokens)
+
     def _box(self, stream: Stream) -> tuple[int, ...]:
         stack = () if self.product.experts is None else (1,)
         if stream.leaf in ("codes", "metadata"):
             return (*stack, stream.rows, self._width // TILE, stream.tile_bytes // 4)
         return (*stack, stream.rows, SLAB if stream.leaf == "plain" else self._width)
 
-    def _tensor_maps(self, args: Arguments) -> dict[str, Value]:
-        p, t = self.product, self.tuning
-        maps = {}
-        for i, (leaf, stream) in itertools.product(range(p.weights), self._staging.streams.items()):
-            name = f"{leaf}{i}"
-            maps[name] = args.tensor_map(name, self._box(stream), swizzled=leaf == "plain")
-        x_box = (t.tokens // t.sharing, 128 // p.x_itemsize)
-        return maps | {"x": args.tensor_map("x", x_box, swizzled=True)}
-
     def _copy(self, args: Arguments, tiles: Schedule, ring: _Ring) -> None:
-        p, t, maps = self.product, self.tuning, self._tensor_maps(args)
-        leader = threads.elect()
-        read_once = p.tokens <= t.tokens
-        share = threads.block_index() % t.sharing * (t.tokens // t.sharing)
+        p, t, leader = self.product, self.tuning, threads.elect()
+        read_once = t.band == 1  # all who need a part of the weight read it at about the same time
 
-        def copy_step(work: Work, output: Value, input: Value) -> None:
-            stage, full = ring.stage, ring.full
-            threads.arrive_expecting(full, self._x_bytes + p.weights * self._staging.copied_bytes)
+        def copy_step(work: Work, output: Value, input: Value, rows: int) -> None:
+            stage, full, x_bytes = ring.stage, ring.full, self._x_bytes // t.tokens * rows
+            threads.arrive_expecting(full, x_bytes + p.weights * self._staging.copied_bytes)
             stack = () if p.experts is None else (work.expert,)
             for i, stream in itertools.product(range(p.weights), self._staging.streams.values()):
                 target = stage + (self._x_bytes + i * self._staging.nbytes + stream.offset)
+                source = args.tensor_map(
+                    f"{stream.leaf}{i}", self._box(stream), swizzled=stream.leaf == "plain"
+                )
                 columns: list[tuple[Int, ...]] = [(output,)]
                 if stream.leaf in ("codes", "metadata"):
                     columns = [(output // TILE, 0)]
@@ -221,19 +235,23 @@ class HopperKernel:
                 for slab, column in enumerate(columns):
                     corner = (*stack, stream.row_of(input), *column)
                     place = target + slab * stream.rows * 128
-                    source = maps[f"{stream.leaf}{i}"]
                     memory.load_box(place, source, corner, full, evict_first=read_once)
+            source = args.tensor_map("x", (rows // t.sharing, 128 // p.x_itemsize), swizzled=True)
+            share = threads.block_index() % t.sharing * (rows // t.sharing)
             for part in range(self._x_bytes // (128 * t.tokens)):
                 corner = (work.first_row + share, input + part * 128 // p.x_itemsize)
                 place = stage + (share + part * t.tokens) * 128
-                memory.load_box(place, maps["x"], corner, full, t.sharing)
+                memory.load_box(place, source, corner, full, t.sharing)
 
         def copy_tile(work: Work, output: Value, start: Int, stop: Int) -> None:
-            with loop(start, stop) as step:
-                threads.wait_barrier(ring.empty, ring.parity ^ 1)
-                with when(leader):
-                    copy_step(work, output, step * (t.blocks * BLOCK))
-                ring.step()
+            def copy_steps(rows: int) -> None:
+                with loop(start, stop) as step:
+                    threads.wait_barrier(ring.empty, ring.parity ^ 1)
+                    with when(leader):
+                        copy_step(work, output, step * (t.blocks * BLOCK), rows)
+                    ring.step()
+
+            self._by_width(work, copy_steps)
 
         self._for_each_tile(tiles, copy_tile)
         if t.sharing > 1:  # stay until the other block's last arrivals have landed here
@@ -247,6 +265,7 @@ class HopperKernel:
         own_tiles = [(first_slab + slab) * 4 + warp % 4 for slab in range(t.slabs)]
         table = args.shared + self._table if p.uses_table else None
         groups = range(t.tokens // 8)
+        always = self._narrow if t.halved else t.tokens  # rows that are the tile's own to store
 
         def sync_consumers() -> None:
             threads.sync_threads(1, 128 * t.warpgroups)
@@ -266,17 +285,12 @@ class HopperKernel:
                 [[variable(0) for _ in range(t.tokens // 2)] for _ in range(p.weights)]
                 for _ in own_tiles
             ]
-            run = functools.partial(self._main_loop, ring, first_slab, places, start, stop)
-            if p.experts is None or t.tokens < 96:
-                run(sums)
-                return sums
-            # An expert's last tile is often mostly empty, and narrower MMAs then save time.
-            narrow = t.tokens // 32 * 16
-            is_short = work.end_row - work.first_row <= narrow
-            with when(is_short):
-                run([[weight[: narrow // 2] for weight in slab] for slab in sums])
-            with when(~is_short):
-                run(sums)
+
+            def run(rows: int) -> None:
+                used = [[weight[: rows // 2] for weight in slab] for slab in sums]
+                self._main_loop(ring, first_slab, places, start, stop, used)
+
+            self._by_width(work, run)
             return sums
 
         def whole_tile(work: Work, output: Value, start: Int, stop: Int) -> None:
@@ -289,7 +303,10 @@ class HopperKernel:
                     return epilogues[slab].finish(fragments(sums, slab, group), scales.of(group))
 
                 if self._chunk:
-                    chunks.store(work, output + (first_slab + slab) * SLAB, t.tokens, results)
+                    first = output + (first_slab + slab) * SLAB
+                    chunks.store(work, first, range(0, always, self._chunk), results)
+                    with when(work.end_row - work.first_row > always if t.halved else None):
+                        chunks.store(work, first, range(always, t.tokens, self._chunk), results)
                 else:
                     for group in groups:
                         epilogue.store(results(group), group)
@@ -345,9 +362,10 @@ class HopperKernel:
             for slab in range(t.slabs)
             for i, weight in enumerate(weights)
         }
-        # A lookup waits for shared memory twice, and short MMAs hide little of that.
-        for reader in readers.values() if p.uses_table and t.tokens <= 64 else ():
-            reader.load_codes()
+        # Short MMAs hide little of the wait for shared memory, and they leave registers to spare.
+        if p.element is not None and p.element.bits == 4 and t.tokens <= 64 and len(readers) <= 2:
+            for reader in readers.values():
+                reader.load_codes()
         for batch in range(t.batches):
             operands = [
                 (

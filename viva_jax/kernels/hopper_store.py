@@ -33,15 +33,18 @@ class ChunkStore:
         self._evict_first = 2 * product.tokens * product.outputs > _CACHED_BYTES
 
     def store(
-        self, work: Work, output: Value, tokens: int, results: Callable[[int], list[Value]]
+        self, work: Work, output: Value, chunks: range, results: Callable[[int], list[Value]]
     ) -> None:
-        """Writes 64 outputs from `output` on; `results` gives the fragment of a token group."""
+        """Writes 64 outputs from `output` on, for the chunks that begin at these tokens.
+
+        `results` gives the fragment of a token group.
+        """
         half, lane = HALVES[self._product.out_dtype], threads.lane_index()
         place = self._place(lane // 16 * 8 + lane % 8, self._thread // 32 * 2 + lane // 8 % 2)
         leader = self._thread.equals(0)
         tensor_map = self._args.tensor_map("y", (self._rows, 64), swizzled=True)
         store_box = functools.partial(memory.store_box, tensor_map, evict_first=self._evict_first)
-        for first in range(0, tokens, self._rows):
+        for first in chunks:
             buffer = self._buffers + self._turn
             for token in range(0, self._rows, 16):
                 values = [v for i in range(2) for v in results((first + token) // 8 + i)]

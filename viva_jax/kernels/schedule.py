@@ -47,12 +47,21 @@ class Schedule:
     threads of a block construct this together. For a grouped product they first tabulate, in
     shared memory, how many rows and row tiles lie before each expert: reading the sizes here
     saves the launches that XLA would need for that.
+
+    The last `halved` tiles of a plain product are each dealt as two, of half the rows.
     """
 
     def __init__(
-        self, product: Product, args: Arguments, table: Value, tokens: int, columns: int, band: int
+        self,
+        product: Product,
+        args: Arguments,
+        table: Value,
+        tokens: int,
+        columns: int,
+        band: int,
+        halved: int = 0,
     ) -> None:
-        self._product, self._table = product, table
+        self._product, self._table, self._halved = product, table, halved
         self._tokens, self._columns, self._band = tokens, columns, min(band, columns)
         self._row_tiles: Int = product.row_tiles(tokens)
         if product.experts is not None:
@@ -60,10 +69,20 @@ class Schedule:
                 self._tabulate(args.pointer("group_sizes"), product.experts)
             threads.sync_block()
             self._row_tiles = threads.shuffle(self._before(_entries(product))[1], 0)
-        self.count = self._row_tiles * columns
+        self.count = self._row_tiles * columns + halved
 
     def work(self, index: Value) -> Work:
         """The tile with this number; a whole warp asks at once."""
+        if not self._halved:
+            return self._whole(index)
+        whole_tiles = self.count - 2 * self._halved
+        halves_before, rows = maximum(index - whole_tiles, 0), self._tokens // 2
+        whole = self._whole(minimum(index, whole_tiles) + halves_before // 2)
+        first_row = whole.first_row + halves_before % 2 * rows
+        end_row = first_row + select(index < whole_tiles, 2 * rows, rows)
+        return Work(first_row, minimum(end_row, whole.end_row), whole.column)
+
+    def _whole(self, index: Value) -> Work:
         p, band = self._product, self._band
         if isinstance(self._row_tiles, int) and self._row_tiles == 1:
             return Work(variable(0), p.tokens, index)

@@ -23,8 +23,8 @@ _WARP: dict[str, Tuning] = {
 _HOPPER: dict[str, Tuning] = {
     "cluster": WarpTuning(tokens=16, tiles=2, team=1, teams=4, stages=2, ranks=2),
     "persistent": HopperTuning(32, 1, 2, stages=3, blocks=2, batches=2, band=2, resident=2),
-    "shared": HopperTuning(16, 2, 1, stages=3, blocks=2, sharing=2, resident=4, unroll=2),
-    "split": HopperTuning(48, 1, 3, stages=2, blocks=2, batches=2, ranks=3),
+    "shared": HopperTuning(16, 2, 1, stages=2, blocks=2, sharing=2, resident=4),
+    "split": HopperTuning(48, 1, 3, stages=2, blocks=2, batches=2, ranks=3, unroll=2),
 }
 
 
@@ -38,10 +38,21 @@ def variants(card: Card) -> Iterator[tuple[str, Trial, Tuning]]:
                     yield f"{name}, {shape}", trial, tunings[shape]
     for (name, trial), (shape, tuning) in itertools.product(_features(), tunings.items()):
         yield f"{name}, {shape}", trial, tuning
-    for recipe in ("bfloat16", "int4+2:4", "w8a8") if card.hopper else ():
+    if card.hopper:
+        yield from _short_tiles()
+
+
+def _short_tiles() -> Iterator[tuple[str, Trial, Tuning]]:
+    for recipe in ("bfloat16", "int4+2:4", "w8a8"):
         # Some experts end in the first half of a tile, and some in the second.
         trial = Trial(recipe, 1160, 896, 200, experts=8, bias_dtype="float32")
         yield f"large {recipe} experts", trial, HopperTuning(96, 1, 2, 3, 2, 2, 2, resident=4)
+    # Of the halves, some are full, some ragged and some empty.
+    tuning = HopperTuning(64, 1, 2, 3, blocks=2, batches=2, band=1, resident=4, halved=3)
+    lone = dataclasses.replace(tuning, blocks=1, batches=1, unroll=2, sharing=2)
+    yield "halved 2:4 tiles", Trial("2:4", 150, 832, 520), lone
+    yield "halved nf4 tiles", Trial("nf4", 150, 896, 203), tuning
+    yield "halved w8a8 tiles", Trial("w8a8", 170, 896, 264), tuning
 
 
 def _encodings() -> Iterator[tuple[str, Trial]]:
