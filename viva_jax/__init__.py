@@ -32,6 +32,8 @@ from viva_jax.weights.stats import compression_stats
 from viva_jax.weights.trees import compress
 from viva_jax.weights.weight import CompressedWeight
 
+__version__ = "0.1.0"
+
 __all__ = [
     "CompressedWeight",
     "DeviceSpec",

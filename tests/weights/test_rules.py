@@ -113,6 +113,7 @@ def test_attention_kernels_are_not_taken_for_stacks():
     [
         ({"*lm_haed*": None, "*": "int4"}, ValueError, r"'\*lm_haed\*' matches no weight.*lm_head"),
         ({"*norm*": "int4"}, ValueError, r"'\*norm\*' matches no weight"),
+        ({"mlp": "int4"}, ValueError, r"layers/mlp/kernel, so write '\*mlp'"),
         ({}, ValueError, "rules are empty"),
         ("int4+int8", ValueError, r"unknown recipe 'int4\+int8'"),
         (None, TypeError, "a recipe is"),

@@ -11,11 +11,12 @@ input by raising one of `USER_ERRORS`. Results go to stdout, and progress goes t
 
 import argparse
 import importlib
-import importlib.metadata
 import os
 import sys
 import warnings
 from collections.abc import Sequence
+
+from viva_jax import __version__
 
 COMMANDS = {
     "compress": "compress a language model, and measure its size and quality",
@@ -63,7 +64,7 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
         epilog="Set VIVA_JAX_TRACEBACK=1 to see the traceback of an error.",
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action="version", version=_version())
+    parser.add_argument("--version", action="version", version=f"viva-jax {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, allow_abbrev=False)
@@ -73,10 +74,3 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     return parser
-
-
-def _version() -> str:
-    try:
-        return f"viva-jax {importlib.metadata.version('viva-jax')}"
-    except importlib.metadata.PackageNotFoundError:
-        return "viva-jax (not installed; run from its source)"

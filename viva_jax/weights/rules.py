@@ -89,6 +89,8 @@ class Rules:
                     if near
                     else "there is no kernel at all"
                 )
+                if any(_matches(f"*{word}", path) for path in paths):
+                    hint += f", so write '*{word}'"
                 raise ValueError(f"the rule {pattern!r} matches no weight; {hint}")
             winners = map(self.recipe_for, itertools.chain([first], matched))
             if pattern != "*" and recipe not in winners:
