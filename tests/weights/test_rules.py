@@ -70,6 +70,13 @@ def test_a_list_is_compressed_whole():
     assert list(compressed([array(64, 16), array(64)], "int4")) == ["0", "1"]
 
 
+def test_a_list_of_layers_keeps_its_biases():
+    layers = [(array(64, 16), array(16)), (array(16, 8), array(8))]
+    assert len(compressed(layers, "int4")) == 2
+    for (weight, bias), (_, original) in zip(vj.compress(layers, "int4"), layers, strict=True):
+        assert weight.format == "int4" and bias is original
+
+
 def test_the_first_match_wins():
     rules = {"*lm_head*": None, "heads.1": "int8", "*.mlp.weight": "nf4", "*": "int4"}
     assert [w.format for w in compressed(MODEL, rules).values()] == ["int4", "int8", "nf4"]

@@ -31,13 +31,24 @@ def find_roles(pairs: list[tuple[Any, Any]], rules: Rules) -> list[Role | None]:
     for name, (_, leaf) in zip(names, pairs, strict=True):
         layer, _, own = _plain(name).rpartition("/")
         layers[layer][own] = leaf
-    bare = all(isinstance(key, jax.tree_util.SequenceKey) for path, _ in pairs for key in path)
-    if bare:
-        return [Role() for _ in pairs]
+    if all(isinstance(key, jax.tree_util.SequenceKey) for path, _ in pairs for key in path):
+        return _roles_without_names(pairs)
     return [
         _role(_plain(name), leaf, layers, rules.names(name))
         for name, (_, leaf) in zip(names, pairs, strict=True)
     ]
+
+
+def _roles_without_names(pairs: list[tuple[Any, Any]]) -> list[Role | None]:
+    """Every array, but for the biases in a list of layers such as `[(w, b), (w, b)]`."""
+    layers = {path[:-1] for path, leaf in pairs if len(path) > 1 and _has_two_axes(leaf)}
+    return [
+        None if path[:-1] in layers and not _has_two_axes(leaf) else Role() for path, leaf in pairs
+    ]
+
+
+def _has_two_axes(leaf: Any) -> bool:
+    return len(getattr(leaf, "shape", ())) >= 2
 
 
 def _plain(name: str) -> str:
@@ -49,7 +60,7 @@ def _role(name: str, leaf: Any, layers: dict[str, dict[str, Any]], named: bool) 
     if isinstance(leaf, CompressedWeight):
         return Role()
     layer, _, own = name.rpartition("/")
-    if len(getattr(leaf, "shape", ())) < 2:
+    if not _has_two_axes(leaf):
         return None
     if own not in _KERNELS and not jnp.issubdtype(leaf.dtype, jnp.floating):
         return None

@@ -19,9 +19,10 @@ def compress(
 ) -> Any:
     """Returns a pytree in which each weight is compressed by its recipe.
 
-    A bare array, or a list of arrays, is compressed whole. In a tree with names only the linear
-    layers' kernels are: biases and norms stay, and so do embeddings and convolutions unless a
-    rule names them. An array that occurs twice is compressed once, and each shape is compiled once.
+    A bare array, or a list of arrays, is compressed whole. In a tree with names, or a list of
+    `(weight, bias)` pairs, only the linear layers' kernels are: biases and norms stay, and so do
+    embeddings and convolutions unless a rule names them. An array that occurs twice is compressed
+    once, and each shape is compiled once.
 
     Weights on the host (NumPy arrays, memory maps, `pinned_host` arrays) pass through the device
     one by one, and a large stack in parts. Their results stay there if all fit the budget, and
