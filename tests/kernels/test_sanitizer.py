@@ -18,6 +18,8 @@ from viva_jax.kernels.run import run_product
 from viva_jax.kernels.variants import variants
 
 MODULE = "tests.kernels.test_sanitizer"
+# With JAX's default allocator, each tool can miss a planted fault.
+ALLOCATORS = {"memcheck": "cuda_async", "racecheck": "platform"}
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer"),
@@ -28,8 +30,7 @@ def sanitized(tool, subject):
     options = f"--tool {tool} --kernel-name kns=viva_jax --report-api-errors no --error-exitcode 1"
     return subprocess.run(
         ["compute-sanitizer", *options.split(), sys.executable, "-m", MODULE, tool, subject],
-        # With JAX's other allocators, the sanitizer cannot tell where an array ends.
-        env=os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async"},
+        env=os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": ALLOCATORS[tool]},
         cwd=Path(__file__).parents[2],
         text=True,
         stdout=subprocess.PIPE,

@@ -35,6 +35,16 @@ def test_bench_gives_a_cast_recipe_inputs_of_its_own_type(monkeypatch):
     assert seen == [(jnp.float16, jnp.float16), (jnp.bfloat16, jnp.bfloat16)]
 
 
+def test_timers_take_their_turns_in_other_orders_each_time():
+    def turns():
+        seen = []
+        medians = speed.timing.in_turns({i: lambda i=i: seen.append(i) or i for i in range(20)})
+        assert medians == {i: i for i in range(20)} and sorted(seen) == sorted([*range(20)] * 3)
+        return seen
+
+    assert turns() != turns()
+
+
 @pytest.mark.parametrize(
     ("shape", "tokens", "error", "culprit"),
     [

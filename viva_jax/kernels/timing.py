@@ -90,9 +90,10 @@ def in_turns(timers: Mapping[Key, Timer], rounds: int = 3) -> dict[Key, float]:
     """The median of each timer.
 
     They take turns, because a card's clock drifts with its power, and in a new order each round,
-    because whoever follows a light load finds a faster clock.
+    because whoever follows a light load finds a faster clock. The orders differ from call to call,
+    or the same timers would have that luck at every size.
     """
-    draw = random.Random(0)
+    draw = random.Random()
     orders = [draw.sample(list(timers), len(timers)) for _ in range(rounds)]
     times = [{key: timers[key]() for key in order} for order in orders]
     return {key: statistics.median(turn[key] for turn in times) for key in timers}
