@@ -6,7 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import viva_jax
+from viva_jax.extras import import_extra
 
 LAYERS = [
     ["arguments", "extras", "tables", "formats", "hardware"],
@@ -61,6 +64,13 @@ def test_help_works_without_the_extras(monkeypatch):
     monkeypatch.setitem(sys.modules, "flax", None)
     assert "nn" not in dir(viva_jax)
     assert "stream_gemm" in pydoc.plain(pydoc.render_doc(viva_jax))
+
+
+def test_an_extra_that_does_not_fit_jax_says_what_to_install(monkeypatch, tmp_path):
+    (tmp_path / "outdated.py").write_text("from jax import a_name_that_went")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ImportError, match=r"a_name_that_went.*pip install .*\[flax\]"):
+        import_extra("outdated", "flax")
 
 
 def test_the_public_names_stay():

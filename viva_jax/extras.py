@@ -8,12 +8,18 @@ from urllib.parse import unquote, urlsplit
 
 
 def import_extra(name: str, extra: str) -> ModuleType:
-    """Imports a module. If another project's package is missing, says what installs it."""
+    """Imports a module. If another project's package is missing or broken, says what to install."""
     try:
         return importlib.import_module(name)
-    except ModuleNotFoundError as error:
+    except ImportError as error:
         if (error.name or "viva_jax").startswith("viva_jax"):
             raise
+        if not isinstance(error, ModuleNotFoundError):
+            raise ImportError(
+                f"the packages that {name} needs do not work together ({error}); "
+                f"for versions that do, {install_hint(extra)}",
+                name=error.name,
+            ) from error
         raise ModuleNotFoundError(
             f"{name if name != error.name else 'this'} needs {error.name}; {install_hint(extra)}",
             name=error.name,
