@@ -56,6 +56,16 @@ def test_a_rule_may_name_a_tied_head_or_its_embedding(
         np.testing.assert_allclose(one(IDS)[0], expected, atol=2e-4)
 
 
+def test_a_refused_edit_in_place_leaves_the_head_tied(tmp_path):
+    write_model(tmp_path, tie_word_embeddings=True)
+    model = vj.models.load(tmp_path)
+    names, logits = list(model.tensors()), model(IDS)
+    with pytest.raises(ValueError, match="calibration"):
+        vj.nn.compress(model, {"lm_head": vj.Recipe("int4", method="gptq")}, inplace=True)
+    assert model.config.tie_word_embeddings and list(model.tensors()) == names
+    np.testing.assert_array_equal(model(IDS), logits)
+
+
 def test_loading_with_a_recipe_equals_compressing_afterwards(tmp_path):
     write_model(tmp_path)
     rules = {"*.0.*v_proj": None, "*": "int8"}

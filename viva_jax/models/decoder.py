@@ -1,5 +1,6 @@
 """A Llama or Qwen2 decoder, as an NNX module."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
@@ -140,6 +141,16 @@ class Decoder(nnx.Module):
         """Joins q, k and v in place, wherever they are encoded alike."""
         for block in self.blocks:
             block.self_attn._join_layers()
+
+    @contextlib.contextmanager
+    def _keeping_ties(self) -> Iterator[None]:
+        """Ties the head again if an edit that untied it fails."""
+        head, config = self.lm_head, self.config
+        try:
+            yield
+        except BaseException:
+            self.lm_head, self.config = head, config
+            raise
 
     def _resolve_rules(self, recipe: RecipeSpec) -> dict[str, Recipe | None]:
         """Returns the same rules by exact path, and unties the head if they call for it."""

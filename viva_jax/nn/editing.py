@@ -30,7 +30,8 @@ def editing(model: Model, inplace: bool) -> Iterator[Model]:
     for module in joining:
         module._separate_layers()
     try:
-        yield target
+        with getattr(target, "_keeping_ties", contextlib.nullcontext)():
+            yield target
     finally:
         for module in joining:
             module._join_layers()
