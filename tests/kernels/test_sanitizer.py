@@ -1,5 +1,6 @@
 """NVIDIA's compute-sanitizer on each shape of kernel. Run as a module, this file is its subject."""
 
+import ctypes
 import dataclasses
 import functools
 import os
@@ -18,8 +19,8 @@ from viva_jax.kernels.run import run_product
 from viva_jax.kernels.variants import variants
 
 MODULE = "tests.kernels.test_sanitizer"
-# With JAX's default allocator, each tool can miss a planted fault.
-ALLOCATORS = {"memcheck": "cuda_async", "racecheck": "platform"}
+# JAX's default allocator takes one large block, in which memcheck cannot see where an array ends.
+ALLOCATORS = {"memcheck": "cuda_async", "racecheck": "default"}
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer"),
@@ -97,3 +98,5 @@ if __name__ == "__main__":
         run_fault(default_card(), tool)
     else:
         run_variants(default_card(), tool, subject)
+    # JAX waits on events, after which racecheck may not yet have reported on the last kernel.
+    assert ctypes.CDLL("libcuda.so.1").cuCtxSynchronize() == 0
