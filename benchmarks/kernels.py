@@ -174,7 +174,8 @@ class Shape:
     def measure(self, tokens):
         seconds = timing.turn_seconds(tokens, 0.01)
         timers = self.our_timers(tokens, seconds) | self.peer_timers(tokens, seconds)
-        for name, microseconds in timing.in_turns(timers).items():
+        rounds = 9 if tokens >= 1024 else 3  # at the power limit, single turns scatter
+        for name, microseconds in timing.in_turns(timers, rounds).items():
             record = {"case": name, "inputs": self.size[0], "outputs": self.size[1]}
             if name in self.cases:
                 record["bytes"] = tree_bytes(self.packers[self.cases[name].recipe][1])
