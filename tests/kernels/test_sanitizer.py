@@ -1,7 +1,6 @@
 """NVIDIA's compute-sanitizer on each shape of kernel. Run as a module, this file is its subject."""
 
 import ctypes
-import dataclasses
 import functools
 import os
 import shutil
@@ -64,16 +63,12 @@ def operands(trial):
     return jax.device_put(made, jax.devices()[0])
 
 
-def run_variants(card, tool, prefix):
+def run_variants(card, prefix):
     for name, trial, tuning in variants(card):
-        if not name.startswith(prefix):
-            continue
-        if tool == "racecheck" and name.endswith("teams"):
-            # Where one team takes a step more, racecheck overlooks the block's barriers after it.
-            trial = dataclasses.replace(trial, inputs=1024)
-        kernel = jax.jit(functools.partial(run_product, trial.product, tuning, card))
-        kernel(*operands(trial)).block_until_ready()
-        print("ran", name, flush=True)
+        if name.startswith(prefix):
+            kernel = jax.jit(functools.partial(run_product, trial.product, tuning, card))
+            kernel(*operands(trial)).block_until_ready()
+            print("ran", name, flush=True)
 
 
 def run_fault(card, tool):
@@ -97,6 +92,6 @@ if __name__ == "__main__":
     if subject == "fault":
         run_fault(default_card(), tool)
     else:
-        run_variants(default_card(), tool, subject)
+        run_variants(default_card(), subject)
     # JAX waits on events, after which racecheck may not yet have reported on the last kernel.
     assert ctypes.CDLL("libcuda.so.1").cuCtxSynchronize() == 0

@@ -203,6 +203,11 @@ class WarpKernel:
             self._step(stage, stage + own, places, late, sums, refill)
             spare.set(stage)
             stage.set(select(stage.equals(last), ring, stage + self._stage_bytes))
+        whole_rounds, odd_steps = divmod(p.blocks // t.blocks, t.ranks * t.teams)
+        if t.team > 1 and odd_steps % t.teams:
+            # Unless all teams pass as many barriers, compute-sanitizer reports a false race.
+            with when(start + whole_rounds * stride >= stop):
+                threads.sync_threads(team + 1, 32 * t.team)
         late.run(sums)
         finish(sums)
 

@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 from viva_jax.kernels.ptx.program import Operand, Value, emit, op, variable
 
-FIRST_TWO = (
-    0x44444444  # metadata that keeps the first two of every four, and the least that is valid
-)
+# Metadata that keeps the first two of every four, and the least that is valid.
+FIRST_TWO = 0x44444444
 
 
 class Sparsity(NamedTuple):
