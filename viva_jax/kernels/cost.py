@@ -29,9 +29,10 @@ CONSTANTS: dict[str, Constants] = json.loads(
 # A cluster lies within one group of SMs. Cards differ; these are among the least convenient.
 _SM_GROUPS = (18, 18, 18, 18, 16, 16, 16, 12)
 
-# Long products gain this much from sharing copies of x. It is within the noise of one timing, so
-# a fit does not find it, but it shows in the mean of many.
-_UNSHARED = 0.035
+# These are within the noise of one timing, so a fit does not find them, but they show in the mean
+# of many.
+_UNSHARED = 0.035  # what long products gain from sharing copies of x
+_ODD_TILE = 0.06  # what weights that need no decoding lose if 64 does not divide a large tile
 _CACHED_X_BYTES = 12e6  # each half of the L2 cache keeps its own copy, beside passing weights
 
 _HALF_TILE = 0.65  # of the time of a whole one, since it reads as much of the weight
@@ -167,10 +168,23 @@ def _hopper(load: Load, t: HopperTuning, c: Constants) -> float:
         c["start"] + c["cluster"] * (t.sharing > 1) + c["first_stage"] * (x_bytes + w_bytes) / 1e5
     )
     time = start + _soft_max(c["sharpness"], timed, powered, _reading(load, c))
+    return time * (1 + _unshared(load, t, waves) * min(1, time / 500) + _odd_tile(p, t))
+
+
+def _unshared(load: Load, t: HopperTuning, waves: float) -> float:
+    p = load.product
+    if t.sharing > 1 or t.tokens < 128:
+        return 0
+    if p.encoding is None and (p.experts is not None or p.weights > 1):  # these gain nothing
+        return 0
     # Narrow sparse tiles ask most for x, which hurts once waves read it again from memory.
     evicted = waves > 1 and p.tokens * p.x_width * p.x_itemsize > _CACHED_X_BYTES
-    unshared = _UNSHARED * ((16 / load.tiles) ** 2 if p.sparse and evicted else 1)
-    return time * (1 + unshared * (t.sharing == 1 and t.tokens >= 128) * min(1, time / 500))
+    return _UNSHARED * ((16 / load.tiles) ** 2 if p.sparse and evicted else 1)
+
+
+def _odd_tile(p: Product, t: HopperTuning) -> float:
+    odd = t.tokens > 128 and t.tokens % 64 != 0
+    return _ODD_TILE * (odd and p.element is None and p.tokens >= 512 * (p.experts or 1))
 
 
 def _warp(load: Load, t: WarpTuning, c: Constants) -> float:
