@@ -89,6 +89,7 @@ def test_an_option_goes_to_the_recipes_that_it_suits():
         (["--calibration", "text.txt", "--method", "nearest"], "--calibration needs"),
         (["--method", "gptq", "--checkpoint", "text.txt"], "--checkpoint needs a folder"),
         (["--bits", "nan"], "--bits must be"),
+        (["--bits", "2"], "the smallest formats take"),
         (["--export", "compressed-tensors"], "needs --out"),
         (["--recipe", "nf4", "--out", "new", "--export", "compressed-tensors"], "nf4"),
         (["--recipe", "int4", "--recipe", "int8", "--out", "new"], "one model"),

@@ -94,7 +94,7 @@ def solve_with_feedback(
 def _by_energy(energy: jax.Array, run: int) -> jax.Array:
     """The inputs in falling order of energy, in whole runs."""
     runs = jnp.argsort(-energy.reshape(-1, run).sum(1))
-    return (runs[:, None] * run + jnp.arange(run)).ravel()
+    return (runs[:, None] * run + jnp.arange(run)[None]).ravel()
 
 
 def _without_group_axis(grid: Grid | None) -> Grid:

@@ -58,7 +58,7 @@ def choose_factors(
 
 def scaled(statistics: Statistics, factors: jax.Array) -> Statistics:
     """The statistics of `x / factors`."""
-    gram = statistics.gram / factors / factors[:, None]
+    gram = statistics.gram / factors[None] / factors[:, None]
     return Statistics(gram, statistics.peak / factors, statistics.count)
 
 

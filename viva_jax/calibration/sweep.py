@@ -95,7 +95,7 @@ def _feedback(corners: jax.Array, matrix: jax.Array) -> jax.Array:
     size = len(matrix)
     rows = (jnp.linalg.inv(corners) @ matrix.reshape(-1, RUN, size)).reshape(size, size)
     run = jnp.arange(size) // RUN
-    return jnp.where(run[:, None] == run, 0, rows)
+    return jnp.where(run[:, None] == run[None], 0, rows)
 
 
 def _sweep(
@@ -136,7 +136,7 @@ def _sweep(
             old = Solution(*(rows(array, first, RUN) for array in before))
             if improve:
                 gap = target - old.values
-                old_cost = jnp.sum(metrics[run][..., None] * gap * gap[:, None], (0, 1))
+                old_cost = jnp.sum(metrics[run][..., None] * gap[None] * gap[:, None], (0, 1))
                 new = jax.tree.map(lambda a, b: jnp.where(cost < old_cost, a, b), new, old)
             moved = lax.dynamic_update_slice_in_dim(moved, old.values - new.values, first, 0)
             return put(done, new, first), moved

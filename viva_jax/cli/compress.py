@@ -23,7 +23,8 @@ from viva_jax.cli.progress import show_progress
 from viva_jax.cli.results import Result, print_json, print_table
 from viva_jax.extras import import_extra
 from viva_jax.models.checks import require_context
-from viva_jax.models.config import Config
+from viva_jax.models.choices import teams_within
+from viva_jax.models.config import HEAD_WEIGHT, Config
 from viva_jax.models.progress import Progress
 from viva_jax.models.rules import tensor_recipes
 from viva_jax.models.source import read_config
@@ -202,6 +203,8 @@ def _check_against(config: Config, args: argparse.Namespace, recipes: list[Rules
         by_tensor = tensor_recipes(config, recipe)
         if args.export is not None:
             saving.check_exportable(config, by_tensor, args.export)
+        if args.bits is not None:
+            teams_within(args.bits, _smallest_tensors(config, args.dtype), by_tensor)
     if args.window_size is not None:
         require_context(config, args.window_size)
     if args.calibration is not None:
@@ -210,6 +213,12 @@ def _check_against(config: Config, args: argparse.Namespace, recipes: list[Rules
         raise NotADirectoryError(f"--checkpoint needs a folder, but {args.checkpoint} is a file")
     if args.out is not None:
         saving.check_destination(args.out)
+
+
+def _smallest_tensors(config: Config, dtype: str | None) -> dict[str, jax.ShapeDtypeStruct]:
+    """With an untied head. The stored dtype is not known yet, and some scales will be of it."""
+    shapes = {HEAD_WEIGHT: (config.hidden_size, config.vocab_size)} | config.tensor_shapes()
+    return {name: jax.ShapeDtypeStruct(one, dtype or "bfloat16") for name, one in shapes.items()}
 
 
 def _text_windows(args: argparse.Namespace, config: Config) -> Any:

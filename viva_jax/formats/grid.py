@@ -28,7 +28,9 @@ class Grid(NamedTuple):
     def step(self) -> jax.Array:
         """What an element's value is multiplied by, as float32."""
         scales = self.scales.astype(jnp.float32)
-        return scales if self.channel_scales is None else scales * self.channel_scales
+        if self.channel_scales is None:
+            return scales
+        return scales * lax.broadcast_to_rank(self.channel_scales, scales.ndim)
 
 
 def encode(format: Format, weights: jax.Array, grid: Grid) -> jax.Array:
@@ -98,6 +100,7 @@ def _largest(values: jax.Array, axis: int | tuple[int, ...]) -> jax.Array:
 
 def _divide(values: jax.Array, by: jax.Array) -> jax.Array:
     """`values / by`, and 0 where `by` is 0 or NaN."""
+    by = lax.broadcast_to_rank(by, values.ndim)
     usable = jnp.abs(by) > 0
     return jnp.where(usable, values / jnp.where(usable, by, 1), 0)
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import DTypeLike
 
 from viva_jax.models.config import Config
@@ -36,7 +37,8 @@ def frequencies(config: Config) -> np.ndarray:
 @functools.partial(jax.jit, static_argnums=0)
 def rotation_at(config: Config, positions: jax.Array) -> Rotation:
     """Cosines and signed sines `[batch, length, 1, head_dim]` for positions `[batch, length]`."""
-    angles = positions[..., None, None].astype(jnp.float32) * frequencies(config)
+    times = positions[..., None, None].astype(jnp.float32)
+    angles = times * lax.broadcast_to_rank(frequencies(config), times.ndim)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     return jnp.concatenate([cos, cos], -1), jnp.concatenate([-sin, sin], -1)
 
@@ -107,8 +109,8 @@ def cursor_at(
     config: Config, slot: jax.Array, starts: jax.Array, length: int, capacity: int
 ) -> Cursor:
     """For `length` tokens from `slot` on. Row `i` is padding before slot `starts[i]`."""
-    slots, keys = slot + jnp.arange(length), jnp.arange(capacity)
-    visible = (starts[:, None, None] <= keys) & (keys <= slots[:, None])
+    slots, keys = slot + jnp.arange(length)[None], jnp.arange(capacity)[None, None]
+    visible = (starts[:, None, None] <= keys) & (keys <= slots[..., None])
     return Cursor(slot, rotation_at(config, slots - starts[:, None]), visible)
 
 

@@ -1,9 +1,6 @@
 """Spending an average number of bits where a decoder is most sensitive."""
 
-import dataclasses
 import functools
-import math
-import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,11 +13,10 @@ from jax.typing import ArrayLike
 from viva_jax.calibration.knapsack import choose
 from viva_jax.calibration.methods import dense_weight, plain
 from viva_jax.calibration.products import rough_dot
-from viva_jax.formats.catalog import FORMATS
+from viva_jax.models.choices import teams_within
 from viva_jax.models.config import (
     HEAD_WEIGHT,
     NORM,
-    STAGES,
     TABLE,
     Config,
     block_config,
@@ -46,17 +42,6 @@ from viva_jax.weights.rules import RecipeSpec
 
 # Sensitivity is a sum over a whole layer, so a few windows pin it down.
 WINDOWS = 8
-# What every layer may choose from, beside its own recipe.
-CHOICES = (
-    Recipe("int4", 128, sparsity="2:4"),
-    Recipe("int4", 64, sparsity="2:4"),
-    Recipe("int4", 128),
-    Recipe("int4", 64),
-    Recipe("int4", 64, symmetric=False),
-    Recipe("int4", 32),
-    Recipe("int8"),
-)
-GATE, UP = (f"{name}.weight" for name in STAGES["gate_up"])
 
 
 def allocate_bits(
@@ -85,32 +70,12 @@ def allocate_bits(
         ValueError: If even the smallest formats take more than `bits`.
     """
     require_decoder(model)
-    if isinstance(bits, bool) or not isinstance(bits, numbers.Real):
-        raise TypeError(f"bits must be a number such as 4.5, not {bits!r}")
     recipes = tensor_recipes(model.config, recipe)
     tensors = with_head(model.tensors(), recipes)
-    options = {name: _choices(one) for name, one in recipes.items() if name != TABLE}
-    if not options:
-        raise ValueError("the recipe selects no linear layer to spend bits on")
-    # Layers that choose together, under the name of the first.
-    teams: dict[str, list[str]] = {}
+    teams, allowed = teams_within(bits, tensors, recipes)
+    options = {name: team.options for team in teams for name in team.names}
     for name in options:
         dense_weight(tensors[name], name)
-        gate = name.replace(UP, GATE)
-        teams.setdefault(gate if recipes.get(gate) == recipes[name] else name, []).append(name)
-    sizes = [
-        [
-            sum(_bits(tensors[n].shape, tensors[n].dtype, one) for n in team)
-            for one in options[first]
-        ]
-        for first, team in teams.items()
-    ]
-    count, least = sum(tensors[name].size for name in options), sum(map(min, sizes))
-    if not least <= bits * count < math.inf:
-        raise ValueError(
-            f"bits={bits} cannot be met: the smallest formats take "
-            f"{math.ceil(100 * least / count) / 100} bits a weight, with their scales"
-        )
 
     progress = read_progress(progress)
     if windows is None:
@@ -122,26 +87,11 @@ def allocate_bits(
         losses[name] = np.array([_loss(weight, fisher, plain(one)) for one in options[name]])
         if not np.isfinite(losses[name]).all():
             raise ValueError(f"the sensitivity of {name} is not finite; check the model's outputs")
-    costs = [sum(losses[name] for name in team) for team in teams.values()]
-    for team, pick in zip(teams.values(), choose(sizes, costs, bits * count), strict=True):
-        recipes |= {name: options[name][pick] for name in team}
+    costs = [sum(losses[name] for name in team.names) for team in teams]
+    picks = choose([np.array(team.sizes) for team in teams], costs, allowed)
+    for team, pick in zip(teams, picks, strict=True):
+        recipes |= dict.fromkeys(team.names, team.options[pick])
     return {name.removesuffix(".weight"): one for name, one in recipes.items()}
-
-
-def _choices(recipe: Recipe) -> list[Recipe]:
-    own = [recipe] if recipe.format in FORMATS or recipe.sparsity else []
-    for choice in CHOICES:
-        # The methods that only prune have a counterpart for the layers that stay dense.
-        counterparts = {} if choice.sparsity else {"sparsegpt": "gptq", "wanda": "nearest"}
-        method = counterparts.get(recipe.method, recipe.method)
-        shared: Any = {"search": recipe.search, "input_format": recipe.input_format}
-        own.append(dataclasses.replace(choice, method=method, **shared))
-    return list(dict.fromkeys(own))
-
-
-@functools.cache
-def _bits(shape: tuple[int, ...], dtype: Any, recipe: Recipe) -> int:
-    return 8 * apply_recipe(jax.ShapeDtypeStruct(shape, dtype), plain(recipe)).nbytes
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from viva_jax.arguments import read_count
 from viva_jax.models.blockwise import Part
 from viva_jax.models.budget import allocate_bits
+from viva_jax.models.choices import teams_within
 from viva_jax.models.decoder import Decoder, require_decoder
 from viva_jax.models.distilling import distill_tensors, distilling_windows
 from viva_jax.models.pipeline import calibrate_tensors, require_calibratable, with_head
@@ -68,6 +69,8 @@ def calibrate(
     progress, recipes = read_progress(progress), tensor_recipes(model.config, recipe)
     tensors = with_head(model.tensors(), recipes)
     require_calibratable(tensors, recipes)
+    if bits is not None:
+        teams_within(bits, tensors, recipes)  # refuses before the windows are sampled
     if windows is None:
         windows = calibration_windows(model, progress=progress)
     ids = as_windows(model.config, windows)

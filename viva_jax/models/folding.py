@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from viva_jax.calibration.scaling import choose_factors, wants_factors
 from viva_jax.calibration.statistics import Statistics, gather
@@ -76,9 +77,9 @@ def fold(
     made = weights[f"{source}.weight"]
     divisors = factors if columns is None else jnp.ones(made.shape[-1]).at[columns].set(factors)
     changed = {
-        name: (weights[name] / divisors).astype(weights[name].dtype)
-        for name in (f"{source}.weight", f"{source}.bias")
-        if name in weights
+        name: (tensor / lax.broadcast_to_rank(divisors, tensor.ndim)).astype(tensor.dtype)
+        for name, tensor in weights.items()
+        if name in (f"{source}.weight", f"{source}.bias")
     }
     if made.ndim == 1:  # the rows make up for the rounding of a 16-bit norm too
         stored = changed[f"{source}.weight"].astype(jnp.float32)

@@ -11,4 +11,4 @@ def rms_norm(x: jax.Array, scale: jax.Array, epsilon: float) -> jax.Array:
     """Normalizes the last axis in float32, and returns the dtype of `x`."""
     wide = x.astype(jnp.float32)
     wide *= jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + epsilon)
-    return (wide * scale).astype(x.dtype)
+    return (wide * jax.lax.broadcast_to_rank(scale, x.ndim)).astype(x.dtype)

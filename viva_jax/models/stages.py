@@ -77,7 +77,8 @@ def advance(config: Config, stage: str, weights: Weights, flow: Flow) -> Flow:
 def _step(config: Config, stage: str, weights: Weights, flow: Flow) -> Flow:
     x, inputs = flow
     outputs = [
-        rough_dot(inputs, weights[f"{name}.weight"]) + weights.get(f"{name}.bias", 0)
+        rough_dot(inputs, weights[f"{name}.weight"])
+        + lax.broadcast_to_rank(weights.get(f"{name}.bias", 0), inputs.ndim)
         for name in STAGES[stage]
     ]
     if stage == "qkv":

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
 
 from viva_jax.hardware.devices import present_device
@@ -140,7 +141,9 @@ def linear(
     with _precision(precision):
         if isinstance(w, Wrapped):
             y = w.multiply(x, Product(group_sizes, compute_dtype, backend, out_dtype))
-            return _finish([y if bias is None else y + bias], activation, out_dtype or x.dtype)
+            if bias is not None:
+                y += lax.broadcast_to_rank(bias, y.ndim)
+            return _finish([y], activation, out_dtype or x.dtype)
         options: dict[str, Any] = {
             "activation": activation,
             "compute_dtype": choose_compute_dtype(compute_dtype, x, w),

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from viva_jax.ops import operands
@@ -89,7 +90,8 @@ def _gemm(
     if bias is not None:
         columns: Any = jax.ShapeDtypeStruct(b.shape, b.dtype)
         shift = operands.flat_bias(bias, columns)
-        sums += jnp.asarray(shift, jnp.float32).reshape(b.shape[1:])
+        shift = jnp.asarray(shift, jnp.float32).reshape(b.shape[1:])
+        sums += lax.broadcast_to_rank(shift, sums.ndim)
     return finish([sums], options.activation, options.out_dtype)
 
 

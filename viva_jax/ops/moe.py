@@ -127,7 +127,7 @@ def _sort_by_expert(
     slots = chosen.ravel()
     order = jnp.argsort(slots, stable=True).astype(jnp.int32)
     # Comparing is one fused pass, where counting by scatter would clear a buffer first.
-    sizes = jnp.sum(slots == jnp.arange(scores.shape[-1])[:, None], axis=1, dtype=jnp.int32)
+    sizes = jnp.sum(slots[None] == jnp.arange(scores.shape[-1])[:, None], axis=1, dtype=jnp.int32)
     positions = jnp.argsort(order).astype(jnp.int32).reshape(chosen.shape)
     tokens = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     return jnp.take(tokens, order // top_k, axis=0, mode="clip"), sizes, weights, positions

@@ -52,7 +52,7 @@ def _transform_inputs(x: jax.Array, w: Any, group_sizes: jax.Array | None) -> ja
     if w._permutation is not None:
         order = tiles.for_each_row(w._permutation[..., 0], group_sizes, len(x))
         # An index past the end gives NaN: it belongs to a shard of x that this device lacks.
-        x = jnp.take(x, order, axis=1) if order.ndim == 1 else jnp.take_along_axis(x, order, axis=1)
+        x = jnp.take(x, order[0], axis=1) if len(order) == 1 else jnp.take_along_axis(x, order, 1)
     if w._input_scales is not None:
         x = x * tiles.for_each_row(w._input_scales[..., 0], group_sizes, len(x))
     return x

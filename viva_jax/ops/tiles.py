@@ -36,7 +36,7 @@ class Runs(NamedTuple):
 def for_each_row(values: jax.Array, group_sizes: jax.Array | None, rows: int) -> jax.Array:
     """Gives each row its expert's entry of `values`, or zeros. Without groups they all share it."""
     if group_sizes is None:
-        return values
+        return values[None]
     return _take(values, Runs.of(group_sizes, rows).experts(rows))
 
 
@@ -89,7 +89,7 @@ def _deal(x: jax.Array, sizes: jax.Array) -> tuple[jax.Array, ...]:
     owners = spans.experts(count)
     used, owners = owners < experts, jnp.minimum(owners, experts - 1)
     first = runs.starts[owners] + (jnp.arange(count) - spans.starts[owners]) * size
-    sources = first[:, None] + jnp.arange(size)
+    sources = first[:, None] + jnp.arange(size)[None]
     sources = jnp.where(sources < runs.ends[owners, None], sources, rows)
     own = runs.experts(rows)
     places = jnp.arange(rows) + _take(spans.starts * size - runs.starts, own)

@@ -17,6 +17,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from viva_jax.weights.staging import staged
@@ -27,6 +28,8 @@ LANES = 32
 
 # Raise this with any change to the order below: checkpoints of the raw leaves are tagged with it.
 LAYOUT_VERSION = 1
+
+_NIBBLE_SHIFTS = np.arange(0, 32, 4, dtype=np.uint32).reshape(1, 1, 1, 8)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +90,7 @@ def unpack_codes(layout: Layout, words: jax.Array) -> jax.Array:
     words = words.reshape(blocks, 2 * tiles, layout.cores, 8, 4).transpose(0, 2, 4, 1, 3)
     words = staged(words.reshape(blocks, layout.cores, 1, 4, 1, tiles * TILE))
     shifts = [[layout.shift(r, e) for e in range(layout.width)] for r in range(layout.registers)]
-    fields = words >> jnp.array(shifts, jnp.uint32)[:, None, :, None]
+    fields = words >> jnp.array(shifts, jnp.uint32)[None, None, :, None, :, None]
     codes = fields & jnp.uint32(2**layout.bits - 1)
     return codes.astype(f"uint{max(8, layout.bits)}").reshape(-1, tiles * TILE)
 
@@ -100,16 +103,14 @@ def pack_metadata(layout: Layout, nibbles: jax.Array) -> jax.Array:
     runs, outputs = nibbles.shape
     shape, order = _metadata_axes(layout, runs * 4 // BLOCK, outputs // TILE)
     fields = nibbles.reshape(shape).transpose(order).reshape(shape[0], -1, LANES, 8)
-    return (fields.astype(jnp.uint32) << jnp.arange(0, 32, 4, dtype=jnp.uint32)).sum(
-        -1, dtype=jnp.uint32
-    )
+    return (fields.astype(jnp.uint32) << _NIBBLE_SHIFTS).sum(-1, dtype=jnp.uint32)
 
 
 def unpack_metadata(layout: Layout, words: jax.Array) -> jax.Array:
     """The inverse of `pack_metadata`."""
     blocks, tiles, _ = words.shape
     shape, order = _metadata_axes(layout, blocks, tiles)
-    fields = (words[..., None] >> jnp.arange(0, 32, 4, dtype=jnp.uint32) & 15).astype(jnp.uint8)
+    fields = (words[..., None] >> _NIBBLE_SHIFTS & 15).astype(jnp.uint8)
     fields = fields.reshape([shape[axis] for axis in order])
     return fields.transpose([order.index(axis) for axis in range(6)]).reshape(-1, tiles * TILE)
 

@@ -188,7 +188,7 @@ def gather_kept(codes: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array
 def scatter_kept(kept: jax.Array, nibbles: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The inverse of `gather_kept`: codes and mask, both `[in, out]`."""
     columns = kept.shape[1]
-    pairs, places = kept.reshape(-1, 2, columns), jnp.arange(4, dtype=jnp.uint8)[:, None]
+    pairs, places = kept.reshape(-1, 2, columns), jnp.arange(4, dtype=jnp.uint8)[None, :, None]
     is_first, is_second = nibbles[:, None] & 3 == places, nibbles[:, None] >> 2 == places
     codes = jnp.where(is_first, pairs[:, :1], jnp.where(is_second, pairs[:, 1:], 0))
     return codes.reshape(-1, columns), (is_first | is_second).reshape(-1, columns)

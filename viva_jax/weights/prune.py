@@ -5,6 +5,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
 
 from viva_jax.weights.axes import Axes, AxisSpec
@@ -55,7 +56,7 @@ def two_of_four(scores: jax.Array) -> jax.Array:
     widths = [(0, 0)] * len(stack) + [(0, -rows % 4), (0, 0)]
     # Padding is NaN, which compares false, so it beats no score.
     runs = jnp.pad(scores, widths, constant_values=jnp.nan).reshape(*stack, -1, 4, columns)
-    places = jnp.arange(4)[:, None]
+    places = lax.broadcast_to_rank(jnp.arange(4)[:, None], runs.ndim)
     beaten_by = jnp.zeros(runs.shape, jnp.int8)
     for place in range(4):
         rival = runs[..., place : place + 1, :]
