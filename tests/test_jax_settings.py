@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import viva_jax as vj
 from tests.models.tiny import LLAMA, random_tensors
@@ -37,6 +38,12 @@ def experts():
     return vj.moe(x, normal(64, 4), up, up, down, top_k=2)
 
 
+def statistics_with_idle_experts():
+    model = vj.nn.MoE(64, 32, 4, top_k=1, rngs=nnx.Rngs(0))
+    nnx.update(model, jax.tree.map(jnp.ones_like, nnx.state(model)))
+    return vj.nn.statistics(model, [normal(1, 64)])
+
+
 def generation():
     config = vj.models.Config.from_dict(LLAMA)
     model = vj.models.Decoder(config, jax.tree.map(jnp.asarray, random_tensors(config)))
@@ -45,7 +52,7 @@ def generation():
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
-@pytest.mark.parametrize("job", [layers, experts, generation])
+@pytest.mark.parametrize("job", [layers, experts, statistics_with_idle_experts, generation])
 def test_results_and_their_dtypes_stay(job, setting):
     expected = job()
     with SETTINGS[setting]():

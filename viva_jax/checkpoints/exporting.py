@@ -230,7 +230,7 @@ def _tensors(weight: CompressedWeight, scheme: Scheme) -> dict[str, jax.Array]:
         codes = jnp.where(parts.mask, codes, zero)
     tensors = {}
     if scheme.format == "nvfp4":
-        factor = jnp.ones(()) if parts.channel_scales is None else parts.channel_scales[0, 0]
+        factor = jnp.float32(1) if parts.channel_scales is None else parts.channel_scales[0, 0]
         # Kernels elsewhere read these scales as unsigned, so a sign moves into the codes.
         bits = lax.bitcast_convert_type(scales, jnp.uint8)
         codes ^= (bits >> 7 << 3)[group_of]

@@ -137,7 +137,7 @@ def _head_sensitivity(
         gradient, dx = jax.grad(loss, (0, 1))(head, *window)
         return total + gradient.astype(jnp.float32) ** 2 if wanted else None, dx
 
-    draws = jax.random.uniform(jax.random.key(0), (*x.shape[:2], 1))
+    draws = jax.random.uniform(jax.random.key(0), (*x.shape[:2], 1), jnp.float32)
     return lax.scan(add, jnp.zeros(head.shape, jnp.float32) if wanted else None, (x, draws))
 
 

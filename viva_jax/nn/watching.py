@@ -116,7 +116,8 @@ def _by_matrix(x: Any, index: Any, sizes: Any) -> Iterable[tuple[int, Statistics
 
 def _stacked(layer: Layer, sums: Mapping[int, Statistics]) -> Statistics:
     *stack, inputs, _ = layer.matrix_shape
-    each = [sums.get(i) or gather(jnp.zeros((0, inputs))) for i in range(math.prod(stack))]
+    no_rows = jnp.zeros((0, inputs), jnp.float32)
+    each = [sums.get(i) or gather(no_rows) for i in range(math.prod(stack))]
     if not stack:
         return each[0]
     return jax.tree.map(lambda *a: jnp.stack(a).reshape(*stack, *a[0].shape), *each)
