@@ -75,7 +75,8 @@ def measure(stack, rows, pool):
             answer = torch.cat([run @ expert for run, expert in pairs])
             peers.require_close(name, as_torch(rotation.run(program)), answer)
             timers[name] = rotation.timer(program, timing.turn_seconds(rows, 0.02))
-        times = {name: round(time, 1) for name, time in timing.in_turns(timers, 5).items()}
+        medians = timing.in_turns(timers, 9 if rows >= 1024 else 3)
+        times = {name: round(time, 1) for name, time in medians.items()}
         yield {"stack": stack, "rows": rows, "routing": routing, "microseconds": times}
         torch.cuda.empty_cache()
 
