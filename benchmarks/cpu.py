@@ -1,6 +1,6 @@
 """Times compressed products against the dense one on the CPU, in turns in one process.
 
-    python benchmarks/cpu.py                   # about two minutes on two cores
+    python benchmarks/cpu.py                   # about four minutes on two cores
     python benchmarks/cpu.py --tokens 1 --shapes 576x1536 --recipes int4
     python benchmarks/cpu.py --cpu-time        # processor time, for a busy machine
     python benchmarks/cpu.py --toy             # tiny shapes; the times mean nothing
@@ -48,7 +48,7 @@ def main():
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--recipes", nargs="+", default=RECIPES)
     parser.add_argument("--tokens", type=int, default=512)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=45)
     parser.add_argument("--cpu-time", action="store_true")
     parser.add_argument("--toy", action="store_true")
     args = parser.parse_args()
