@@ -21,7 +21,7 @@ from jax.experimental.pallas.ops.gpu.ragged_dot_mgpu import ragged_dot
 
 import viva_jax as vj
 from benchmarks import peers, report
-from benchmarks.kernels import as_torch
+from benchmarks.kernels import as_torch, turn_count
 from viva_jax.kernels import timing
 from viva_jax.weights.leaves import tree_bytes
 
@@ -75,7 +75,7 @@ def measure(stack, rows, pool):
             answer = torch.cat([run @ expert for run, expert in pairs])
             peers.require_close(name, as_torch(rotation.run(program)), answer)
             timers[name] = rotation.timer(program, timing.turn_seconds(rows, 0.02))
-        medians = timing.in_turns(timers, 9 if rows >= 1024 else 3)
+        medians = timing.in_turns(timers, turn_count(rows))
         times = {name: round(time, 1) for name, time in medians.items()}
         yield {"stack": stack, "rows": rows, "routing": routing, "microseconds": times}
         torch.cuda.empty_cache()

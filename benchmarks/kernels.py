@@ -86,6 +86,11 @@ CASES = {
 }
 
 
+def turn_count(tokens: int) -> int:
+    """Large products run at the card's power limit, where single turns scatter."""
+    return 9 if tokens >= 1024 else 3
+
+
 def as_torch(array):
     return torch.from_dlpack(jax.block_until_ready(array)).float()
 
@@ -174,8 +179,7 @@ class Shape:
     def measure(self, tokens):
         seconds = timing.turn_seconds(tokens, 0.01)
         timers = self.our_timers(tokens, seconds) | self.peer_timers(tokens, seconds)
-        rounds = 9 if tokens >= 1024 else 3  # at the power limit, single turns scatter
-        for name, microseconds in timing.in_turns(timers, rounds).items():
+        for name, microseconds in timing.in_turns(timers, turn_count(tokens)).items():
             record = {"case": name, "inputs": self.size[0], "outputs": self.size[1]}
             if name in self.cases:
                 record["bytes"] = tree_bytes(self.packers[self.cases[name].recipe][1])
