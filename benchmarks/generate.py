@@ -27,6 +27,12 @@ LLAMA_3_8B = vj.models.Config(
     head_dim=128,
     rope_theta=500000.0,
 )
+QWEN3_30B = vj.models.Config.from_dict(
+    {"model_type": "qwen3_moe", "vocab_size": 151936, "hidden_size": 2048, "num_hidden_layers": 48}
+    | {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    | {"intermediate_size": 6144, "norm_topk_prob": True}
+)
 TOY = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
 TARGETS = {"int4": 2.0, "int4+2:4": 2.2}
 CONTEXT, NEW_TOKENS, ROUNDS = 512, 129, 5
@@ -42,15 +48,18 @@ def weight(shape, recipe):
     return 0.02 * jax.random.normal(jax.random.key(shape[0] + shape[1]), shape, jnp.bfloat16)
 
 
+def recipe_of(name, recipe):
+    if name == "lm_head.weight":
+        return recipe and "int8"
+    return recipe if name.endswith("_proj.weight") else None
+
+
 def build(config, recipe):
     tensors = {}
     for name, shape in config.tensor_shapes().items():
-        if name == "lm_head.weight":
-            tensors[name] = weight(shape, recipe and "int8")
-        elif name.endswith("_proj.weight"):
-            tensors[name] = jax.tree.map(jnp.copy, weight(shape, recipe))
-        else:
-            tensors[name] = weight(shape, None)
+        tensors[name] = weight(shape, recipe_of(name, recipe))
+        if name.startswith("model.layers."):
+            tensors[name] = jax.tree.map(jnp.copy, tensors[name])
     return vj.models.Decoder(config, tensors, dtype="bfloat16")
 
 

@@ -16,8 +16,6 @@ import subprocess
 import sys
 import tempfile
 
-import jax
-
 from tests.kernels.decode_cases import CASES
 from tests.kernels.hazards import hazards
 from tests.kernels.offline import GPUS, pretending
@@ -61,9 +59,11 @@ def launches(gpu, half):
             plan = pallas.Plan(problem, config if gpu.hopper else config._replace(cluster=1), gpu)
             step = functools.partial(pallas.step, plan=plan)
             yield f"decode attention, {name}", step, pallas.trial_operands(problem)
-    plan = routing.Plan(routing.RoutingProblem(5, 2048, "bfloat16", 128, 8, bool(half)), gpu)
-    shapes = jax.ShapeDtypeStruct((5, 2048), "bfloat16"), jax.ShapeDtypeStruct((5, 128), "float32")
-    yield "routing", functools.partial(routing.on_kernel, plan=plan), shapes
+    few = routing.RoutingProblem(5, 2048, "bfloat16", 128, 8, bool(half))
+    lone = few._replace(tokens=1, scoring=True, norm_dtype="float32" if half else None)
+    for problem in (few, lone)[: 1 + gpu.hopper]:
+        route = functools.partial(routing.on_kernel, plan=routing.Plan(problem, gpu))
+        yield f"routing {problem.tokens}", route, routing.trial_operands(problem)
 
 
 def compile_kernels(gpu, half):

@@ -71,6 +71,10 @@ class Machine:
             return
         if opcode == "barrier.cluster.wait":
             return self._meet_cluster(active)
+        if opcode.startswith("cp.async.bulk.prefetch"):
+            for offset in range(0, int(groups[1][0]), 16):
+                self._locate(False, self._value(groups[0][0]) + offset, 16, active)
+            return None
         if opcode == "bar.sync":
             return self._meet(active, self._value(groups[0][0]), groups[1:] and int(groups[1][0]))
         sources = [self._value(word) for group in groups[1:] for word in group]
@@ -122,7 +126,7 @@ class Machine:
         assert space.min() >= 0 and space.max() <= self.cluster, "is in no CTA of the cluster"
         cta = np.where(space, own - own % self.cluster + space - 1, own)[:, None]
         if writes:
-            self.readers[cta, offsets] = 1 << self.warp[active, None]
+            self.readers[cta, offsets] = (cta == own[:, None]) << self.warp[active, None]
         else:
             bit = np.where(cta == own[:, None], self.warp[active, None], 63)
             assert (self.readers[cta, offsets] >> bit & 1).all(), "races with a write"

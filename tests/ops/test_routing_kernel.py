@@ -6,7 +6,7 @@ import pytest
 
 from tests.kernels.offline import GPUS
 from viva_jax.kernels.device import default_gpu
-from viva_jax.kernels.routing import RoutingProblem
+from viva_jax.kernels.routing.problem import RoutingProblem
 from viva_jax.ops import routing
 
 PROBLEMS = [
@@ -14,6 +14,9 @@ PROBLEMS = [
     RoutingProblem(7, 2880, "float32", 40, 5, False),
     RoutingProblem(1, 8, "float16", 300, 1, False),
     RoutingProblem(2, 8, "float16", 32, 32, True),
+    RoutingProblem(1, 2048, "bfloat16", 128, 8, True, scoring=True),
+    RoutingProblem(1, 2880, "bfloat16", 32, 4, True, True, "bfloat16", "float32"),
+    RoutingProblem(1, 72, "float16", 168, 11, False, True, "float32", "float16"),
 ]
 
 
@@ -37,8 +40,11 @@ def test_scores_that_are_not_finite_still_give_each_row_a_place(simulated):
     np.testing.assert_array_equal(weights, [[1, 0], [np.nan] * 2, [np.nan] * 2])
 
 
-@pytest.mark.parametrize(("tokens", "launches"), [((2, 3), ["viva_jax_routing"]), ((33,), [])])
+@pytest.mark.parametrize(
+    ("tokens", "launches"),
+    [((1, 1), ["viva_jax_router"]), ((2, 3), ["viva_jax_routing"]), ((33,), [])],
+)
 def test_it_takes_few_tokens(simulated, tokens, launches):
-    x, router = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((*tokens, 8), (8, 4)))
-    _, found = routing.route.eval_shape(x, router, None, 2, True)
+    x, router = (jax.ShapeDtypeStruct(shape, "float16") for shape in ((*tokens, 8), (8, 8)))
+    _, found = routing.route.eval_shape(routing.Scoring(x, router), 2, True)
     assert simulated == launches and found.positions.shape == (*tokens, 2)

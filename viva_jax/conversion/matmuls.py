@@ -72,7 +72,7 @@ Kernel: TypeAlias = jax.Array | CompressedWeight | Wrapped
 class Matmul:
     """`x [..., in]` times a matrix, or times a stack of experts if there are group sizes.
 
-    The last three fields are those of `vj.linear`, and do not go with group sizes.
+    The last four fields are those of `vj.linear`. Only `prefetch` goes with group sizes.
     """
 
     group_sizes: jax.Array | None = None
@@ -84,6 +84,7 @@ class Matmul:
     norm: jax.Array | None = None
     norm_eps: float = NORM_EPS
     residual: jax.Array | None = None
+    prefetch: Any = None
 
     def __call__(self, x: jax.Array, w: Kernel) -> jax.Array:
         return self.fused(x, [w], [None], None)
@@ -112,6 +113,7 @@ class Matmul:
                 "compute_dtype": choose_compute_dtype(self.compute_dtype, x, *weights),
                 "out_dtype": self.out_dtype,
                 "backend": self.backend,
+                "prefetch": self.prefetch,
             }
             w, up = weights[0], weights[1] if len(weights) == 2 else None
             bias: Any = biases[0] if up is None else tuple(biases)

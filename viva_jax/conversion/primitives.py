@@ -30,6 +30,7 @@ from viva_jax.kernels.api import Operands
 from viva_jax.ops.ends import normed
 from viva_jax.ops.options import Options, finish
 from viva_jax.ops.rules import autodiff
+from viva_jax.ops.rules.twins import twin_of
 from viva_jax.ops.xla import grouped
 from viva_jax.weights.sharding import entries_of, names_of, typed_spec
 from viva_jax.weights.weight import FLOAT_DTYPES
@@ -367,7 +368,7 @@ def _custom_vmap(run: Interpreter, eqn: Equation, *operands: Any) -> list[Any]:
 
     def plainly(operands: Operands) -> jax.Array:
         weights: Any
-        x, weights, biases, sizes, _, residual = normed(operands, options)
+        x, weights, biases, sizes, _, residual, _ = normed(operands, options)
         given: Any = {"preferred_element_type": jnp.float32}
         with jax.default_matmul_precision(options.precision):
             sums = [
@@ -380,6 +381,11 @@ def _custom_vmap(run: Interpreter, eqn: Equation, *operands: Any) -> list[Any]:
 
     _, (given,) = eqn.params["in_tree"].unflatten(operands)
     return [run.but(backend=options.backend).call(plainly, given)]
+
+
+def _twin(run: Interpreter, eqn: Equation, *operands: Any) -> list[Any]:
+    """One of our kernels that reads a plain weight, as the router's does, gives way to its twin."""
+    return run.call(twin_of(eqn.params), *operands)
 
 
 def join(eqn: Equation, operands: Sequence[Any]) -> PendingMatmul | None:
@@ -575,6 +581,7 @@ _RULES: dict[str, Callable[..., list[Any]]] = {
     "dot_general": _dot_general,
     "ragged_dot_general": _ragged_dot,
     "custom_vmap_call": _custom_vmap,
+    "kernel_or_twin": _twin,
     "jit": _jit,
     "closed_call": _call,
     "eval_jaxpr": _call,

@@ -29,7 +29,9 @@ from viva_jax.kernels.gemm.sm90_weight_gradient import weight_gradient
 from viva_jax.kernels.gemm.smem import StageLayout
 from viva_jax.kernels.ptx.numbers import HALVES
 from viva_jax.kernels.quantize_tiles import Form, Quantized, quantize_tiles
-from viva_jax.kernels.routing import RoutingProblem, launch_routing
+from viva_jax.kernels.routing.few_tokens import launch_routing
+from viva_jax.kernels.routing.lone_token import can_score, launch_scoring
+from viva_jax.kernels.routing.problem import RoutingProblem
 from viva_jax.kernels.tuning.select import choose, with_best_mma
 from viva_jax.weights.weight import CompressedWeight, Encoding
 
@@ -37,7 +39,8 @@ from viva_jax.weights.weight import CompressedWeight, Encoding
 __all__ = ["Call", "Form", "Operands", "Quantized", "Verdict", "Weight"]
 __all__ += ["cpu_matmul", "library", "on_cpu"]
 __all__ += ["TILE", "DecodeConfig", "DecodeProblem", "Extra", "choose_config", "launch_decode"]
-__all__ += ["RoutingProblem", "checked_once", "launch_routing", "run_check"]
+__all__ += ["RoutingProblem", "can_score", "launch_routing", "launch_scoring"]
+__all__ += ["checked_once", "run_check"]
 
 _SCALE_DTYPES = ("float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e8m0fnu")
 _LONGEST_AXIS = 2**24  # of the weight, so that the bytes of a row of k-blocks fit 31 bits

@@ -68,8 +68,9 @@ class Linear(nnx.Linear):
         norm: jax.Array | None = None,
         norm_eps: float = NORM_EPS,
         residual: jax.Array | None = None,
+        prefetch: Any = None,
     ) -> jax.Array:
-        """Applies the layer, with any RMSNorm before it and residual after it, as `linear` does."""
+        """Applies the layer. The options are those of `linear`."""
         x, kernel, bias = self._operands(inputs)
         y = matmuls.linear(
             x,
@@ -83,6 +84,7 @@ class Linear(nnx.Linear):
             norm=norm,
             norm_eps=norm_eps,
             residual=residual,
+            prefetch=prefetch,
         )
         return matmuls.resharded(y, out_sharding)
 

@@ -12,6 +12,7 @@ from viva_jax.nn.variables import holding
 from viva_jax.ops.moe import mix, require_top_k
 from viva_jax.ops.operands import operand
 from viva_jax.ops.options import Activation, read_options
+from viva_jax.ops.routing import Scoring
 from viva_jax.weights.compress import apply_recipe
 from viva_jax.weights.recipe import Recipe
 
@@ -82,7 +83,7 @@ class MoE(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = jnp.asarray(operand(x, "x"), self.dtype)
-        return mix(x, self.router[...], self._experts, top_k=self.top_k, normalize=self.normalize)
+        return mix(Scoring(x, self.router[...]), self._experts, self.top_k, self.normalize)
 
     def _experts(self, rows: jax.Array, sizes: jax.Array, positions: jax.Array) -> jax.Array:
         options: dict = {

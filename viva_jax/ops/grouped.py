@@ -20,6 +20,7 @@ def grouped_linear(
     *,
     up: CompressedWeight | ArrayLike | None = None,
     activation: Activation = None,
+    prefetch: Any = None,
     compute_dtype: DTypeLike | None = None,
     out_dtype: DTypeLike | None = None,
     backend: str = "auto",
@@ -36,6 +37,7 @@ def grouped_linear(
         bias: `[experts, out]`, or `[out]` for all. With `up`, it may be a pair, one for each.
         up: A second stack, for the gated form: the result is multiplied by `rows[run] @ up[e]`.
         activation: As in `linear`.
+        prefetch: As in `linear`. Of a stack, only the experts that have rows are fetched.
         compute_dtype: As in `linear`.
         out_dtype: As in `linear`.
         backend: As in `linear`.
@@ -48,7 +50,8 @@ def grouped_linear(
     if up is not None:
         weights["up"] = weight_operand(up, "up")
     biases = (bias_operand(bias),) if up is None else gated_biases(bias)
-    return apply_weights(rows, weights, biases, _sizes(group_sizes, rows), *options)
+    sizes = _sizes(group_sizes, rows)
+    return apply_weights(rows, weights, biases, sizes, *options, prefetch=prefetch)
 
 
 def _sizes(value: Any, rows: Any) -> jax.Array:

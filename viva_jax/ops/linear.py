@@ -13,6 +13,7 @@ from viva_jax.ops.ends import normed
 from viva_jax.ops.matmul import matmul
 from viva_jax.ops.operands import Weight, bias_operand, operand, weight_operand
 from viva_jax.ops.options import NORM_EPS, Activation, Options, finish, read_options
+from viva_jax.ops.prefetch import read_prefetch
 from viva_jax.ops.rules.sharding import on_explicit_mesh
 from viva_jax.ops.xla.grouped import zero_past_groups
 from viva_jax.weights.checks import refuse_cast
@@ -29,6 +30,7 @@ def linear(
     norm: ArrayLike | None = None,
     norm_eps: float = NORM_EPS,
     residual: ArrayLike | None = None,
+    prefetch: Any = None,
     compute_dtype: DTypeLike | None = None,
     out_dtype: DTypeLike | None = None,
     backend: str = "auto",
@@ -45,6 +47,8 @@ def linear(
         norm: `[in]`. `x` is first divided by its root mean square, and multiplied by this gain.
         norm_eps: Added to the mean square.
         residual: `[..., out]`, added last. The GPU kernels may round their result before that.
+        prefetch: The weight that the next call reads, or a gated pair. A kernel of few tokens
+            starts to load a compressed one as it ends (Hopper). The result does not depend on it.
         compute_dtype: What both operands are rounded to. By default the dtype of `x`, or for a
             plain `w` the promotion of the two. The kernels need bfloat16 or float16.
         out_dtype: By default the dtype of `x`, or its promotion with that of `residual`.
@@ -61,7 +65,8 @@ def linear(
     """
     x, weights = operand(x, "x"), {"w": weight_operand(w, "w")}
     options = read_options(activation, compute_dtype, out_dtype, backend, norm_eps)
-    return apply_weights(x, weights, (bias_operand(bias),), None, *options, **_ends(norm, residual))
+    ends = _ends(norm, residual, prefetch)
+    return apply_weights(x, weights, (bias_operand(bias),), None, *options, **ends)
 
 
 def gated_linear(
@@ -74,6 +79,7 @@ def gated_linear(
     norm: ArrayLike | None = None,
     norm_eps: float = NORM_EPS,
     residual: ArrayLike | None = None,
+    prefetch: Any = None,
     compute_dtype: DTypeLike | None = None,
     out_dtype: DTypeLike | None = None,
     backend: str = "auto",
@@ -86,7 +92,8 @@ def gated_linear(
     x = operand(x, "x")
     weights = {"gate": weight_operand(gate, "gate"), "up": weight_operand(up, "up")}
     options = read_options(activation, compute_dtype, out_dtype, backend, norm_eps)
-    return apply_weights(x, weights, gated_biases(bias), None, *options, **_ends(norm, residual))
+    ends = _ends(norm, residual, prefetch)
+    return apply_weights(x, weights, gated_biases(bias), None, *options, **ends)
 
 
 def gated_biases(bias: Any) -> tuple[jax.Array | None, ...]:
@@ -95,9 +102,10 @@ def gated_biases(bias: Any) -> tuple[jax.Array | None, ...]:
     return tuple(map(bias_operand, pair))
 
 
-def _ends(norm: Any, residual: Any) -> dict[str, Any]:
+def _ends(norm: Any, residual: Any, prefetch: Any) -> dict[str, Any]:
     given = {"norm": norm, "residual": residual}
-    return {name: operand(value, name) for name, value in given.items() if value is not None}
+    ends = {name: operand(value, name) for name, value in given.items() if value is not None}
+    return ends | {"prefetch": prefetch}
 
 
 def apply_weights(
@@ -110,11 +118,12 @@ def apply_weights(
     *,
     norm: jax.Array | None = None,
     residual: jax.Array | None = None,
+    prefetch: Any = None,
 ) -> jax.Array:
     """Multiplies by one weight or a gated pair, which are named for the sake of errors."""
-    names, values = tuple(weights), tuple(weights.values())
+    names, values, following = tuple(weights), tuple(weights.values()), read_prefetch(prefetch)
     if function is None:
-        return _apply(x, values, biases, group_sizes, names, options, norm, residual)
+        return _apply(x, values, biases, group_sizes, names, options, norm, residual, following)
     _require_alike(values, names)
     options = operands.with_dtypes(options, x, values, residual)
     sums = [
@@ -136,6 +145,7 @@ def _apply(
     options: Options,
     norm: jax.Array | None = None,
     residual: jax.Array | None = None,
+    prefetch: tuple[CompressedWeight, ...] = (),
 ) -> jax.Array:
     grouped = group_sizes is not None
     for name, weight in zip(names, w, strict=True):
@@ -167,7 +177,7 @@ def _apply(
         return finish([y], None, options.out_dtype, residual)
     count = math.prod(tokens)
     residual = None if residual is None else residual.reshape(count, columns)
-    given = given._replace(x=x.reshape(count, rows), residual=residual)
+    given = given._replace(x=x.reshape(count, rows), residual=residual, prefetch=prefetch)
     return matmul(given, options).reshape(shape)
 
 

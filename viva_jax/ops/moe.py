@@ -9,10 +9,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from viva_jax.ops import operands
 from viva_jax.ops.grouped import grouped_linear
-from viva_jax.ops.operands import Weight, operand, weight_operand
-from viva_jax.ops.options import Activation, read_options
+from viva_jax.ops.operands import operand, weight_operand
+from viva_jax.ops.options import NORM_EPS, Activation, read_options
 from viva_jax.ops.reduce import weighted_reduce
-from viva_jax.ops.routing import route
+from viva_jax.ops.routing import Scoring, route
 from viva_jax.weights.weight import CompressedWeight
 
 
@@ -26,6 +26,8 @@ def moe(
     top_k: int,
     normalize: bool = True,
     activation: Activation = "silu",
+    norm: ArrayLike | None = None,
+    norm_eps: float = NORM_EPS,
     compute_dtype: DTypeLike | None = None,
     out_dtype: DTypeLike | None = None,
     backend: str = "auto",
@@ -44,6 +46,8 @@ def moe(
         top_k: Experts for each token. The earlier expert wins a tie.
         normalize: Whether the chosen weights are scaled to add up to 1.
         activation: Of the gate, as in `linear`.
+        norm: `[features]`: the gain of an RMSNorm of `x`, for the router and the experts.
+        norm_eps: Added to the mean square.
         compute_dtype: Of the experts' products, as in `linear`.
         out_dtype: By default the dtype of `x`.
         backend: Of the experts' products, as in `linear`.
@@ -67,31 +71,32 @@ def moe(
             f"gate has shape {gate.shape}, so router needs {features} inputs and down {hidden}, "
             f"but they have shapes {router.shape} and {down.shape}"
         )
-    read_options(activation, compute_dtype, out_dtype, backend)
+    norm_eps = read_options(activation, compute_dtype, out_dtype, backend, norm_eps)[0].norm_eps
+    gain = None if norm is None else operands.flat_norm(operand(norm, "norm"), router)
     options: Any = {"compute_dtype": compute_dtype, "backend": backend}
 
     def experts(rows: jax.Array, sizes: jax.Array, _: jax.Array) -> jax.Array:
-        hidden = grouped_linear(
-            rows, gate, sizes, up=up, activation=activation, out_dtype=compute_dtype, **options
-        )
+        gated: Any = {"up": up, "activation": activation, "out_dtype": compute_dtype}
+        hidden = grouped_linear(rows, gate, sizes, prefetch=down, **gated, **options)
         return grouped_linear(hidden, down, sizes, out_dtype=rows.dtype, **options)
 
-    return mix(x, router, experts, top_k=top_k, normalize=normalize, out_dtype=out_dtype)
+    given = Scoring(x, router, norm=gain)  # type: ignore[arg-type]
+    return mix(given, experts, top_k, normalize, norm_eps, out_dtype)
 
 
 def mix(
-    x: Any,
-    router: Weight,
+    given: Scoring,
     experts: Callable[[jax.Array, jax.Array, jax.Array], jax.Array],
-    *,
     top_k: int,
     normalize: bool,
+    norm_eps: float = NORM_EPS,
     out_dtype: DTypeLike | None = None,
 ) -> jax.Array:
     """Routes the tokens, calls `experts(rows, group_sizes, positions)`, and combines the result."""
+    x, router, *_ = given
     require_top_k(top_k, router.shape[1])
     operands.token_shape(x.shape, router, ("x", "router"))
-    rows, (sizes, weights, positions) = route(x, router, None, int(top_k), bool(normalize))
+    rows, (sizes, weights, positions) = route(given, int(top_k), bool(normalize), norm_eps)
     dtype = x.dtype if out_dtype is None else out_dtype
     return weighted_reduce(experts(rows, sizes, positions), weights, positions, out_dtype=dtype)
 

@@ -5,7 +5,7 @@ CTA and in its cluster. Only a team of several clusters leaves a last merge to X
 """
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,13 @@ from viva_jax.kernels.attention.problem import DecodeConfig, DecodeProblem
 from viva_jax.kernels.attention.softmax import Record, merged
 from viva_jax.kernels.attention.work import RECORD_TAIL, Work, record_bytes, shared_bytes
 from viva_jax.kernels.device import Gpu
+from viva_jax.kernels.prefetch import Span, arrays_of, prefetch, spans_of
 from viva_jax.kernels.ptx import launch, memory, numbers, threads
 from viva_jax.kernels.ptx.numbers import HALVES
 from viva_jax.kernels.ptx.program import Value, advance, when
+from viva_jax.weights.weight import CompressedWeight
+
+PREFETCH_BYTES, EARLY = 10 * 2**20, False
 
 
 def launch_decode(
@@ -27,6 +31,7 @@ def launch_decode(
     gpu: Gpu,
     inputs: Mapping[str, jax.Array],
     cache: Mapping[str, jax.Array],
+    following: Sequence[CompressedWeight] = (),
 ) -> tuple[jax.Array, dict[str, jax.Array]]:
     """Returns the result `[batch, heads, width]`, and the cache, which it updates in place.
 
@@ -34,15 +39,17 @@ def launch_decode(
         inputs: "qkv" `[batch, heads + 2 * kv_heads, width]`; int32 "positions" `[batch]`, negative
             for padding; with RoPE, "cos" and "sin" `[batch, angles]`; and the problem's extras.
         cache: The arrays of a `KVCache` but its lengths, by their names there.
+        following: The weights that the next launch reads.
     """
     p, rows = problem, (problem.batch, problem.heads)
     output = jax.ShapeDtypeStruct((*rows, p.width), p.dtype)
     if config.parts > 1:
         output = jax.ShapeDtypeStruct((*rows, config.parts, p.width + RECORD_TAIL), jnp.float32)
     ctas = p.teams * config.splits
+    following = following if gpu.hopper else ()
     y, *updated = launch.run(
-        functools.partial(_decode, p, config),
-        inputs,
+        functools.partial(_decode, p, config, spans_of(following, PREFETCH_BYTES)),
+        {**inputs, **arrays_of(following)},
         {"y": output},
         launch.Launch(ctas, config.warpgroups, shared_bytes(p, config), config.cluster),
         capability=gpu.capability,
@@ -56,12 +63,18 @@ def launch_decode(
     return y, dict(zip(cache, updated, strict=True))
 
 
-def _decode(p: DecodeProblem, config: DecodeConfig, args: launch.Arguments) -> None:
+def _decode(
+    p: DecodeProblem, config: DecodeConfig, spans: Sequence[Span], args: launch.Arguments
+) -> None:
     work = Work(p, config, args)
     new_token, context = NewToken(work), Context(work)
+    if EARLY:
+        prefetch(args, spans, threads.cta_index(), p.teams * config.splits)
     new_token.finish()
     threads.sync_cta()
     context.attend()
+    if not EARLY:
+        prefetch(args, spans, threads.cta_index(), p.teams * config.splits)
     threads.sync_cta()
     for own, quad in _quads(work):
         records = [_read(p, work.record(index, own), quad) for index in range(config.warps + 1)]

@@ -1,10 +1,12 @@
 """Launching the kernel for a GEMM problem, at a given config."""
 
+import dataclasses
 from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 
+from viva_jax.kernels import prefetch
 from viva_jax.kernels.device import Gpu
 from viva_jax.kernels.gemm.problem import GemmProblem, Operands
 from viva_jax.kernels.gemm.sm80 import Sm80Config, Sm80Gemm
@@ -32,7 +34,7 @@ def kernel_for(problem: GemmProblem, config: Config) -> Sm80Gemm | Sm90Gemm:
 
 def launch_gemm(problem: GemmProblem, config: Config, gpu: Gpu, operands: Operands) -> jax.Array:
     """Launches the kernel on operands that `problem` describes, after quantizing `x` if need be."""
-    p, (x, weights, (bias, *_), group_sizes, norm, residual) = problem, operands
+    p, (x, weights, (bias, *_), group_sizes, norm, residual, following) = problem, operands
     arrays = {
         "bias": None if bias is None else bias.astype(p.bias_dtype),
         "group_sizes": group_sizes,
@@ -44,11 +46,28 @@ def launch_gemm(problem: GemmProblem, config: Config, gpu: Gpu, operands: Operan
             arrays |= {f"{leaf}{i}": getattr(weight, f"_{leaf}") for leaf in _LEAVES}
         else:
             arrays[f"plain{i}"] = weight
+    if following and gpu.hopper and isinstance(config, Sm80Config):
+        p = dataclasses.replace(p, prefetch=_spans(p, config, following))
+        arrays |= prefetch.arrays_of(following)
     if p.x_width != p.inputs:
         x = jnp.pad(x, ((0, 0), (0, p.x_width - p.inputs)))
     if p.input_format is None:
         return launch_on_arrays(p, config, gpu, {"x": x, **arrays})
     return launch_on_arrays(p, config, gpu, {**quantize_x(p, gpu.capability, x), **arrays})
+
+
+def _spans(
+    p: GemmProblem, config: Config, following: tuple[CompressedWeight, ...]
+) -> tuple[prefetch.Span, ...]:
+    """A stack of as many experts is fetched for those that have rows. Nothing else is, by them."""
+    spans = prefetch.spans_of(following, prefetch_bytes(p) // p.row_tiles(config.tile_m), p.experts)
+    return (
+        spans if any(s.stride for s in spans) else prefetch.spans_of(following, prefetch_bytes(p))
+    )
+
+
+def prefetch_bytes(p: GemmProblem) -> int:
+    return 4 * 2**20
 
 
 def launch_on_arrays(

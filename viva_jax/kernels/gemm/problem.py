@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from viva_jax.formats.catalog import FORMATS
 from viva_jax.formats.elements import Element, Integer, Minifloat
+from viva_jax.kernels.prefetch import Span
 from viva_jax.weights.layout import BLOCK, TILE
 from viva_jax.weights.weight import CompressedWeight, Encoding
 
@@ -41,6 +42,7 @@ class Operands(NamedTuple):
         group_sizes: int32 `[experts]`. Negative sizes count as 0, and rows past the sum are 0.
         norm: `[in]`: the gain of an RMSNorm of `x`, which comes first.
         residual: `[tokens, out]`, which is added last. Neither goes with `group_sizes`.
+        prefetch: The weights that the next launch reads, which do not enter the result.
     """
 
     x: jax.Array
@@ -49,11 +51,13 @@ class Operands(NamedTuple):
     group_sizes: jax.Array | None = None
     norm: jax.Array | None = None
     residual: jax.Array | None = None
+    prefetch: tuple[CompressedWeight, ...] = ()
 
     def one_by_one(self) -> list["Operands"]:
-        """The same operands, for each weight alone, and without the residual."""
+        """The same operands, for each weight alone, and without what comes after the sums."""
         pairs = zip(self.weights, self.biases, strict=True)
-        return [self._replace(weights=(w,), biases=(bias,), residual=None) for w, bias in pairs]
+        bare = self._replace(residual=None, prefetch=())
+        return [bare._replace(weights=(w,), biases=(bias,)) for w, bias in pairs]
 
 
 class Verdict(NamedTuple):
@@ -88,6 +92,7 @@ class GemmProblem:
         norm_dtype: That of the gain, if the kernel itself normalizes `x`; otherwise None.
         norm_eps: Added to the mean square there.
         residual_dtype: None unless the kernel adds a residual.
+        prefetch: What the kernel asks the L2 cache for, once its main loop ends.
     """
 
     tokens: int
@@ -107,6 +112,7 @@ class GemmProblem:
     norm_dtype: str | None = None
     norm_eps: float = 1e-6
     residual_dtype: str | None = None
+    prefetch: tuple[Span, ...] = ()
 
     @classmethod
     def of(
@@ -140,7 +146,8 @@ class GemmProblem:
 
     def with_ends(self, operands: Operands, norm_eps: float) -> "GemmProblem":
         """The problem with the norm and the residual that these operands have."""
-        norm, residual = (None if a is None else _name(a.dtype) for a in operands[-2:])
+        ends = operands.norm, operands.residual
+        norm, residual = (None if a is None else _name(a.dtype) for a in ends)
         eps = norm_eps if norm else self.norm_eps
         return dataclasses.replace(self, norm_dtype=norm, norm_eps=eps, residual_dtype=residual)
 

@@ -21,6 +21,7 @@ from viva_jax.kernels.gemm.scheduler import TileScheduler, WorkTile
 from viva_jax.kernels.gemm.smem import StageLayout, Stream
 from viva_jax.kernels.gemm.split_k import Reduction, SplitK
 from viva_jax.kernels.gemm.transposed_fragments import offsets_for
+from viva_jax.kernels.prefetch import prefetch
 from viva_jax.kernels.ptx import memory, threads
 from viva_jax.kernels.ptx.launch import Arguments, Launch
 from viva_jax.kernels.ptx.mma import FIRST_TWO, Sparsity, promote, warp_mma
@@ -266,6 +267,11 @@ class Sm80Gemm:
             with when(start + whole_rounds * stride >= stop):
                 threads.sync_threads(k_slice + 1, 32 * cfg.warps_n)
         late.run(acc)
+        if any(span.stride for span in p.prefetch):  # the CTAs of an expert fetch its next matrix
+            expert = minimum(work.expert, (p.experts or 1) - 1)
+            prefetch(args, p.prefetch, work.column, self._columns, expert)
+        elif p.prefetch:
+            prefetch(args, p.prefetch, threads.cta_index(), tiles.count * cfg.split_k)
         finish(acc)
 
     def _first_tile(self, work: WorkTile, member: Int) -> Value:

@@ -29,9 +29,16 @@ def load(
     return words
 
 
-def store(address: Value, words: Sequence[Value], nbytes: int, where: Value | None = None) -> None:
+def store(
+    address: Value,
+    words: Sequence[Value],
+    nbytes: int,
+    where: Value | None = None,
+    *,
+    remote: bool = False,
+) -> None:
     """Writes 1 to 16 aligned bytes."""
-    space = "global" if address.kind == "l" else "shared"
+    space = "global" if address.kind == "l" else "shared::cluster" if remote else "shared"
     source = words if len(words) > 1 else words[0]
     emit(f"st.{space}.{_access(nbytes)}", _at(address), source, where=where)
 
@@ -65,6 +72,11 @@ def commit_copies() -> None:
 def wait_copies(pending: int) -> None:
     """Waits until at most this many of the thread's committed groups are unfinished."""
     emit("cp.async.wait_group", pending)
+
+
+def prefetch(address: Value, nbytes: int, where: Value) -> None:
+    """Starts to bring whole runs of 16 bytes into the L2 cache (Hopper)."""
+    emit("cp.async.bulk.prefetch.L2.global", _at(address), nbytes, where=where)
 
 
 def _box(tensor_map: Value, corner: Sequence[Int]) -> str:

@@ -12,7 +12,7 @@ from viva_jax.models.architecture.families import ROUTER
 from viva_jax.ops.norm import rms_norm
 from viva_jax.ops.options import ACTIVATIONS
 from viva_jax.ops.reduce import weighted_reduce
-from viva_jax.ops.routing import Routing, route
+from viva_jax.ops.routing import Routing, Scoring, route
 from viva_jax.weights.sharding import whole_last_axis
 
 # A block's tensors, by names such as "input_layernorm.weight". The block itself reads the norms,
@@ -104,9 +104,9 @@ def _mlp(
 def _mixture(
     config: Config, weights: Weights, x: jax.Array, norm: jax.Array, matmul: Matmul, **ends: Any
 ) -> jax.Array:
-    x = rms_norm(x, norm, config.rms_norm_eps)
-    router = weights[f"{ROUTER}.weight"], weights.get(f"{ROUTER}.bias")
-    rows, routing = route(x, *router, config.num_experts_per_tok, config.norm_topk_prob)
+    scoring = Scoring(x, weights[f"{ROUTER}.weight"], weights.get(f"{ROUTER}.bias"), norm)
+    choice = config.num_experts_per_tok, config.norm_topk_prob
+    rows, routing = route(scoring, *choice, config.rms_norm_eps)
     rows = matmul(weights, "gate_up", rows, gate_of(config), routing)
     rows = matmul(weights, "down", rows, None, routing)
     y = weighted_reduce(rows, routing.weights, routing.positions, out_dtype=x.dtype)

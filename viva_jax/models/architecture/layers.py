@@ -32,6 +32,7 @@ from viva_jax.weights.unread import is_unread, read_leaves
 from viva_jax.weights.weight import CompressedWeight
 
 QKV = ("q_proj", "k_proj", "v_proj")
+_AFTER = "after"  # among a block's weights: for each stage, the kernels that it prefetches
 _NO_RNGS: Any = SimpleNamespace(params=lambda: None)
 
 
@@ -187,15 +188,26 @@ class Block(nnx.Module):
             self.self_attn.sinks = _variable(tensors[prefix + SINKS])
 
     def __call__(
-        self, x: jax.Array, attention: Callable[..., jax.Array] | None = None
+        self, x: jax.Array, attention: Callable[..., jax.Array] | None = None, following: Any = ()
     ) -> jax.Array:
-        stages = self.config.stages
-        if self.self_attn.joined:
-            stages = stages | {"qkv": ("self_attn.qkv_proj",)}
+        """Each launch prefetches the weights of the next, and the last those `following`."""
         weights = {name: variable[...] for name, variable in self.plain_variables().items()}
-        weights |= {stage: [attrgetter(n)(self) for n in names] for stage, names in stages.items()}
+        weights |= {stage: self._layers(stage) for stage in self.config.stages}
+        after = {"o": self.packed("gate_up") * (not self.config.num_experts), "down": following}
+        weights[_AFTER] = after | {"gate_up": self.packed("down")}
         attention = attention or functools.partial(causal_attention, self.config)
+        attention = functools.partial(attention, prefetch=self.packed("o"))
         return block(self.config, weights, x, _matmul, attention)
+
+    def packed(self, stage: str) -> tuple[CompressedWeight, ...]:
+        """The compressed kernels of a stage."""
+        kernels = (getattr(layer, "kernel", None) for layer in self._layers(stage))
+        return tuple(kernel.get_value() for kernel in kernels if type(kernel) is Compressed)
+
+    def _layers(self, stage: str) -> list[Any]:
+        if stage == "qkv" and self.self_attn.joined:
+            return [self.self_attn.qkv_proj]
+        return [attrgetter(name)(self) for name in self.config.stages[stage]]
 
     def read(self) -> "Block":
         """A copy that holds the weights which this one leaves in their files."""
@@ -240,10 +252,12 @@ def _matmul(
     **ends: Any,
 ) -> jax.Array:
     """Calls the stage's modules. A gated pair is one matmul, where the kernels can gate it."""
-    layers = as_deployed(weights[stage])
+    layers, prefetch = as_deployed(weights[stage]), weights[_AFTER].get(stage)
     if routing is not None:
-        return _grouped_matmul(layers, x, gate, routing)
-    if ends and any(type(layer) is not Linear for layer in layers):  # a user's own module
+        return _grouped_matmul(layers, x, gate, routing, prefetch)
+    if all(type(layer) is Linear for layer in layers):
+        ends["prefetch"] = prefetch
+    elif ends:  # a user's own module
         return unfused(_matmul)(weights, stage, x, gate, **ends)
     if not isinstance(gate, str) or any(layer.bias is not None for layer in layers):
         return combine([layer(x, **ends) for layer in layers], gate)
@@ -252,9 +266,9 @@ def _matmul(
 
 
 def _grouped_matmul(
-    layers: Sequence[GroupedLinear], rows: jax.Array, gate: Gate, routing: Routing
+    layers: Sequence[GroupedLinear], rows: jax.Array, gate: Gate, routing: Routing, prefetch: Any
 ) -> jax.Array:
-    matmul = matmuls.Matmul(None, layers[0].compute_dtype, layers[0].backend)
+    matmul = matmuls.Matmul(None, layers[0].compute_dtype, layers[0].backend, prefetch=prefetch)
     kernels = [layer.kernel[...] for layer in layers]
     kernels = [
         w.routed(routing.positions) if isinstance(w, matmuls.Wrapped) else w for w in kernels
@@ -272,7 +286,9 @@ def _on_experts(
     """`stacks` are the kernels and the biases. On the host, only the chosen experts are read."""
     wrapped = any(isinstance(w, matmuls.Wrapped) for w in stacks[0])
     if not wrapped and all(map(is_offloaded, jax.tree.leaves(stacks))):
-        return _from_host(matmul, rows, stacks, routing, activation)
+        return _from_host(
+            dataclasses.replace(matmul, prefetch=None), rows, stacks, routing, activation
+        )
     matmul = dataclasses.replace(matmul, group_sizes=routing.sizes)
     kernels, biases = fetch(stacks)
     return matmul.fused(rows, kernels, biases, activation)

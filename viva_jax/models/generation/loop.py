@@ -146,13 +146,15 @@ def _across_switch(advance: Advance, switch: int, rows: list[list[int]], first: 
     return step
 
 
-def decode_step(network: Network, state: State) -> tuple[State, Any]:
-    """Takes one step, and returns its tokens `[batch, 1]`."""
+def decode_step(network: Network, state: State, chained: bool = False) -> tuple[State, Any]:
+    """Takes one step, and returns its tokens `[batch, 1]`. `chained` blocks prefetch the next."""
     cursor = Cursor(state.lengths, None, state.lengths + 1)
     x, caches = network.embedded(state.tokens[:, None]), []
     blocks = network.streamed(lambda: x)
-    for block, cache in zip(blocks, state.caches, strict=True):
-        x, cache = extend(block, x, cache, cursor)
+    for index, (block, cache) in enumerate(zip(blocks, state.caches, strict=True), 1):
+        # The last block names the first, so that it shares the others' program.
+        after = network.blocks[index % len(network.blocks)]
+        x, cache = extend(block, x, cache, cursor, after.module().packed("qkv") if chained else ())
         caches.append(cache)
     tokens, sampler = _next_tokens(network.output, x, state.sampler)
     return State(caches, cursor.totals, tokens, sampler), tokens[:, None]
@@ -163,7 +165,7 @@ def decode_steps(network: Network, state: State) -> tuple[State, Any]:
     """Takes several steps in one program. Blocks are unrolled, so that no weight is sliced."""
     most = CPU_BYTES_PER_CALL // tree_bytes(network) if on_cpu() else STEPS_PER_CALL
     steps = min(max(most, 1), STEPS_PER_CALL)
-    state, tokens = jax.lax.scan(lambda state, _: decode_step(network, state), state, length=steps)
+    state, tokens = jax.lax.scan(lambda s, _: decode_step(network, s, True), state, length=steps)
     return state, tokens[..., 0].T
 
 

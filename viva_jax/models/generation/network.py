@@ -78,8 +78,10 @@ def begin(
 
 
 @functools.partial(jax.jit, donate_argnums=2)
-def extend(block: Flat, x: jax.Array, slots: Slots, cursor: Cursor) -> tuple[jax.Array, Slots]:
-    """Takes tokens through a block and into its cache."""
+def extend(
+    block: Flat, x: jax.Array, slots: Slots, cursor: Cursor, following: Any = ()
+) -> tuple[jax.Array, Slots]:
+    """Takes tokens through a block and into its cache, and prefetches the `following` weights."""
     module, batch = block.module(), len(x)
     lengths = jnp.zeros(batch, jnp.int32) if cursor.before is None else cursor.before
     cache = KVCache(lengths=lengths, **slots._asdict())
@@ -89,7 +91,7 @@ def extend(block: Flat, x: jax.Array, slots: Slots, cursor: Cursor) -> tuple[jax
         mixed, cache = cached_attention(module.config, qkv, cache, cursor, **options)
         return mixed
 
-    return module(x, attention), slots_of(cache)
+    return module(x, attention, following), slots_of(cache)
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -13,6 +13,7 @@ from viva_jax.arguments import read_count
 from viva_jax.ops.options import on_gpu
 
 FLOAT32 = np.finfo(np.float32)
+BITS = 4
 RUN = 256  # tokens; near the square root of a vocabulary
 
 
@@ -128,7 +129,7 @@ def _likeliest(logits: jax.Array, weights: jax.Array, total: jax.Array) -> jax.A
     Floats of one sign have the order of their bits, so the cut is found as by a radix select: a
     digit at a time, from the top. A GPU wants few passes, and a CPU few comparisons.
     """
-    gaps, bits = jnp.abs(logits).view(jnp.uint32), 4 if on_gpu() else 1
+    gaps, bits = jnp.abs(logits).view(jnp.uint32), BITS if on_gpu() else 1
     digits = jnp.arange(1, 2**bits, dtype=jnp.uint32)[None]
 
     def refine(cut: jax.Array, shift: jax.Array) -> tuple[jax.Array, None]:

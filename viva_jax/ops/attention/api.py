@@ -18,6 +18,7 @@ from viva_jax.ops.attention.operands import (
     require_shapes,
 )
 from viva_jax.ops.operands import operand
+from viva_jax.ops.prefetch import read_prefetch
 from viva_jax.weights.leaves import is_traced
 from viva_jax.weights.sharding import automatically, typed_spec
 
@@ -38,6 +39,7 @@ def attention(
     soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
     fresh: bool = False,
+    prefetch: Any = None,
 ) -> Any:
     """Computes `softmax(scale * q @ k.T) @ v` over each token and those before it.
 
@@ -62,6 +64,7 @@ def attention(
         sinks: `[heads]`: for each head one more score in the softmax, whose value is zero.
         fresh: The tokens begin their sequences. The cache is emptied and written, but not read,
             which is the fast way to take in a prompt.
+        prefetch: The output projection's weight; see `linear`.
 
     Returns:
         An array like `q`, which can be differentiated; or with a cache, that array and the new
@@ -78,6 +81,7 @@ def attention(
     extras = {"q_norm": q_norm, "k_norm": k_norm, "sinks": sinks}
     arrays = {name: operand(value, name) for name, value in extras.items() if value is not None}
     given = Operands(*heads, cache, _read_mask(token_mask), *_read_rope(rope), **arrays)
+    given = given._replace(prefetch=read_prefetch(prefetch))
     require_shapes(given)
     options = Options(
         given.q.shape[-1] ** -0.5 if scale is None else read_positive("scale", scale),

@@ -28,9 +28,9 @@ def batchable(run: Matmul, options: Options) -> Callable[[Operands], jax.Array]:
 
     @function.def_vmap
     def rule(size: int, batched: Any, operands: Operands) -> tuple[jax.Array, bool]:
-        (flags,) = batched
+        operands, flags = (given._replace(prefetch=()) for given in (operands, *batched))
         if operands.group_sizes is not None or any(jax.tree.leaves(flags.weights)):
-            return _loop_over_batch(function, (operands,), batched), True
+            return _loop_over_batch(function, (operands,), (flags,)), True
         ends = operands.norm is not None or operands.residual is not None
         if ends and (flags.norm or flags.residual is False or not flags.x or any(flags.biases)):
             axes = jax.tree.map(lambda flag: 0 if flag else None, flags._replace(weights=None))

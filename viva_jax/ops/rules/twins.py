@@ -32,6 +32,11 @@ def call(platform: str, kernel: Function, twin: Function, operands: Any, options
     return jax.tree.unflatten(result_tree, _twins_p.bind(*leaves, **parameters, types=types))
 
 
+def twin_of(parameters: dict[str, Any]) -> Callable[..., list[jax.Array]]:
+    """The function of its leaves that an equation with these parameters stands for."""
+    return functools.partial(_compute, None, **parameters)
+
+
 def _compute(
     platform: str | None, *leaves: jax.Array, functions: Any, tree: Any, options: Any, types: Any
 ) -> list[jax.Array]:
@@ -51,12 +56,11 @@ def _types(first: Any, *_: Any, types: Any, **__: Any) -> list[Any]:
 
 
 def _jvp(primals: Any, tangents: Any, **parameters: Any) -> Any:
-    twin = functools.partial(_compute, None, **parameters)
-    return jax.jvp(twin, tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
+    return jax.jvp(twin_of(parameters), tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
 
 
 def _batch(arguments: Any, axes: Any, **parameters: Any) -> tuple[Any, list[int]]:
-    results = jax.vmap(functools.partial(_compute, None, **parameters), tuple(axes))(*arguments)
+    results = jax.vmap(twin_of(parameters), tuple(axes))(*arguments)
     return results, [0] * len(results)
 
 

@@ -1,0 +1,1 @@
+"""The GPU's kernels that send a few tokens to their experts."""
