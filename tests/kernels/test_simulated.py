@@ -23,7 +23,7 @@ from viva_jax.kernels.ptx.program import when
 H100 = GPUS["H100"]
 VARIANTS = {name: rest for name, *rest in variants(H100) if isinstance(rest[1], Sm80Config)}
 USUAL = ("bias and gelu, cluster", "experts, sliced", "int3 experts, streaming", "int4 by int8,")
-USUAL += ("norm, streaming", "norm and residual", "residual")
+USUAL += ("norm, streaming", "norm and residual", "residual", "rounding x to int8", "prefetching e")
 CHOSEN = [next(name for name in VARIANTS if name.startswith(start)) for start in USUAL]
 
 

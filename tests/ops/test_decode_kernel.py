@@ -13,7 +13,7 @@ from tests.kernels.decode_cases import CASES
 from tests.kernels.offline import GPUS
 from tests.ops.test_attention import in_pieces, normal, reference
 from viva_jax.kernels.attention.problem import DecodeProblem, choose_config
-from viva_jax.kernels.device import default_gpu
+from viva_jax.kernels.device import Gpu, default_gpu
 from viva_jax.ops import trials
 from viva_jax.ops.attention import pallas
 
@@ -76,6 +76,7 @@ def test_it_is_checked_first_and_dropped_if_it_errs(simulated, monkeypatch, recw
     batches, right = [], pallas.launch_decode
     monkeypatch.setattr(pallas, "launch_decode", launch_decode)
     monkeypatch.setattr(trials, "can_run", lambda: True)
+    monkeypatch.setattr(Gpu, "is_proven", False)
     y, _ = vj.attention(*HEADS, vj.KVCache.empty(2, 20, 2, 32, "float16"))
     np.testing.assert_array_equal(y, HEADS[2].repeat(2, 2))
     assert batches == ([3, 2] if factor == 1 else [3])

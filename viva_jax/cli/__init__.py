@@ -35,6 +35,9 @@ COMMANDS = {
 }
 RUN_MODELS = ("compress", "generate", "chat", "eval")
 USER_ERRORS = (ValueError, TypeError, OSError, ImportError, MemoryError)
+# Compressing compiles a hundred programs and runs each briefly, so tuning them for a GPU would take
+# longer than it saves.
+NO_AUTOTUNING = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -44,6 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = _parser(words[0] if words else None).parse_args(words)
         if argv is None and words[0] in RUN_MODELS:  # a program that calls us keeps its settings
             keep_programs()
+            if words[0] == "compress":
+                os.environ.setdefault("XLA_FLAGS", NO_AUTOTUNING)
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             status = args.run(args) or 0

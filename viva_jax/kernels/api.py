@@ -29,18 +29,19 @@ from viva_jax.kernels.gemm.sm90_weight_gradient import weight_gradient
 from viva_jax.kernels.gemm.smem import StageLayout
 from viva_jax.kernels.ptx.numbers import HALVES
 from viva_jax.kernels.quantize_tiles import Form, Quantized, quantize_tiles
+from viva_jax.kernels.radix_select import MOST_TOKENS, launch_select
 from viva_jax.kernels.routing.few_tokens import launch_routing
 from viva_jax.kernels.routing.lone_token import can_score, launch_scoring
 from viva_jax.kernels.routing.problem import RoutingProblem
 from viva_jax.kernels.tuning.select import choose, with_best_mma
 from viva_jax.weights.weight import CompressedWeight, Encoding
 
-# The types in its functions, the CPU's kernels, and those for attention and routing.
+# The types in its functions, the CPU's kernels, and those for attention, routing and sampling.
 __all__ = ["Call", "Form", "Operands", "Quantized", "Verdict", "Weight"]
 __all__ += ["cpu_matmul", "library", "on_cpu"]
 __all__ += ["TILE", "DecodeConfig", "DecodeProblem", "Extra", "choose_config", "launch_decode"]
 __all__ += ["RoutingProblem", "can_score", "launch_routing", "launch_scoring"]
-__all__ += ["checked_once", "run_check"]
+__all__ += ["MOST_TOKENS", "checked_once", "launch_select", "run_check"]
 
 _SCALE_DTYPES = ("float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e8m0fnu")
 _LONGEST_AXIS = 2**24  # of the weight, so that the bytes of a row of k-blocks fit 31 bits
@@ -66,14 +67,14 @@ def judge(
             _warn_once(f"viva_jax is using XLA, which is slower: {reason}")
         return Verdict(False, reason)
     assert gpu is not None
-    problem = with_best_mma(GemmProblem.of(operands, activation, out_dtype, transposed), gpu)
-    if reason := _unlike(problem, operands) or _unsupported(problem, gpu):
+    problem = GemmProblem.of(operands, activation, out_dtype, transposed)
+    if reason := _unlike(problem, operands) or _unsupported(with_best_mma(problem, gpu), gpu):
         return Verdict(False, reason)
     if problem.encoding is None and problem.experts is None and not demanded:
         fuses = activation is not None or problem.weights == 2
         if not (gpu.hopper and fuses and problem.tokens >= _TOKENS_WORTH_FUSING):
             return Verdict(False, "XLA is as fast for this product of a plain weight")
-    config = choose(problem, gpu)
+    problem, config = _plan(problem, gpu)
     if can_run() and (why := why_untrusted(problem, config, gpu)):
         return Verdict(False, f"the {config.name} kernel failed its check on the {gpu.name}: {why}")
     return Verdict(True, f"the {config.name} kernel runs it on the {gpu.name}")
@@ -89,8 +90,8 @@ def fused_ends(
     """Which of the operands' "norm" and "residual" `matmul` can do itself, as few tokens allow."""
     gpu = default_gpu()
     assert gpu is not None
-    problem = with_best_mma(GemmProblem.of(operands, activation, out_dtype, transposed), gpu)
-    config, fused = choose(problem, gpu), list[str]()
+    problem, config = _plan(GemmProblem.of(operands, activation, out_dtype, transposed), gpu)
+    fused: list[str] = []
     for end in ("norm", "residual") if isinstance(config, Sm80Config) else ():
         array = getattr(operands, end)
         if array is not None and array.dtype.name in (*HALVES, "float32"):
@@ -103,6 +104,15 @@ def fused_ends(
         )
         return ()
     return tuple(fused)
+
+
+def _plan(problem: GemmProblem, gpu: Gpu) -> tuple[GemmProblem, Config]:
+    """Decides on the MMAs and the config, and whether the kernel rounds `x` itself."""
+    p = with_best_mma(problem, gpu)
+    config, rounding = choose(p, gpu), dataclasses.replace(p, rounds_x=True)
+    can = p.token_scales and not p.eight_bit and (p.input_format != "fp8" or gpu.capability >= 89)
+    can = can and isinstance(config, Sm80Config) and _has_room(p, rounding, config, gpu)
+    return rounding if can else p, config
 
 
 def _has_room(plain: GemmProblem, fused: GemmProblem, config: Config, gpu: Gpu) -> bool:
@@ -133,8 +143,8 @@ def matmul(
     """
     gpu = default_gpu()
     assert gpu is not None
-    problem = with_best_mma(GemmProblem.of(operands, activation, out_dtype, transposed), gpu)
-    return launch_gemm(problem.with_ends(operands, norm_eps), choose(problem, gpu), gpu, operands)
+    problem, config = _plan(GemmProblem.of(operands, activation, out_dtype, transposed), gpu)
+    return launch_gemm(problem.with_ends(operands, norm_eps), config, gpu, operands)
 
 
 def trains() -> bool:

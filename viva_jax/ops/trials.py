@@ -16,8 +16,12 @@ def gpu_for_kernels() -> Gpu | None:
 
 
 def trusted(name: str, failure: Callable[[Any], str | None], plan: Any) -> bool:
-    """Whether `failure(plan)` finds nothing, now or in an earlier process."""
-    return not can_run() or passed(name, checked_once(plan, functools.partial(failure, plan)))
+    """Whether `plan.gpu` is proven, or `failure(plan)` finds nothing, now or in an earlier run."""
+    return (
+        plan.gpu.is_proven
+        or not can_run()
+        or passed(name, checked_once(plan, functools.partial(failure, plan)))
+    )
 
 
 def mismatch(what: str, found: Any, expected: Any, tolerance: float = 0.02) -> str | None:

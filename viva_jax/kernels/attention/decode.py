@@ -19,10 +19,11 @@ from viva_jax.kernels.device import Gpu
 from viva_jax.kernels.prefetch import Span, arrays_of, prefetch, spans_of
 from viva_jax.kernels.ptx import launch, memory, numbers, threads
 from viva_jax.kernels.ptx.numbers import HALVES
-from viva_jax.kernels.ptx.program import Value, advance, when
+from viva_jax.kernels.ptx.program import Value, advance, emit, when
 from viva_jax.weights.weight import CompressedWeight
 
-PREFETCH_BYTES, EARLY = 10 * 2**20, False
+_HELPERS = 32  # CTAs that only prefetch, on SMs that would be idle
+PREFETCH_BYTES, SLEEP = 10 * 2**20, 0
 
 
 def launch_decode(
@@ -46,7 +47,8 @@ def launch_decode(
     if config.parts > 1:
         output = jax.ShapeDtypeStruct((*rows, config.parts, p.width + RECORD_TAIL), jnp.float32)
     ctas = p.teams * config.splits
-    following = following if gpu.hopper else ()
+    following = following if gpu.hopper and ctas + _HELPERS <= gpu.sms else ()
+    ctas += _HELPERS * bool(following)
     y, *updated = launch.run(
         functools.partial(_decode, p, config, spans_of(following, PREFETCH_BYTES)),
         {**inputs, **arrays_of(following)},
@@ -66,33 +68,39 @@ def launch_decode(
 def _decode(
     p: DecodeProblem, config: DecodeConfig, spans: Sequence[Span], args: launch.Arguments
 ) -> None:
+    if spans:
+        helper = threads.cta_index() - p.teams * config.splits
+        with when(helper >= 0):
+            if SLEEP:
+                emit("nanosleep.u32", SLEEP)
+            prefetch(args, spans, helper, _HELPERS)
+            threads.exit_where()
+    if config.cluster > 1:
+        threads.arrive_cluster(release=False)  # the first CTA must run before others write to it
     work = Work(p, config, args)
     new_token, context = NewToken(work), Context(work)
-    if EARLY:
-        prefetch(args, spans, threads.cta_index(), p.teams * config.splits)
     new_token.finish()
     threads.sync_cta()
     context.attend()
-    if not EARLY:
-        prefetch(args, spans, threads.cta_index(), p.teams * config.splits)
     threads.sync_cta()
+    rank, first_of_ctas = work.split % config.cluster, config.warps + 1
+    if config.cluster > 1:
+        threads.wait_cluster()
     for own, quad in _quads(work):
-        records = [_read(p, work.record(index, own), quad) for index in range(config.warps + 1)]
+        record = merged([_read(p, work.record(index, own), quad) for index in range(first_of_ctas)])
         if config.cluster > 1:
-            _write(p, work.record(config.warps + 1, own), quad, merged(records))
+            target = threads.in_cta(work.record(rank + first_of_ctas, own), 0)
+            _write(p, target, quad, record, remote=True)
         else:
-            _finish(work, own, quad, merged(records))
+            _finish(work, own, quad, record)
     if config.cluster == 1:
         return
     threads.arrive_cluster()
     threads.wait_cluster()
-    with when((work.split % config.cluster).equals(0)):
+    with when(rank.equals(0)):
         for own, quad in _quads(work):
-            local = work.record(config.warps + 1, own)
-            addresses = [threads.in_cta(local, rank) for rank in range(config.cluster)]
-            _finish(work, own, quad, merged([_read(p, at, quad, remote=True) for at in addresses]))
-    threads.arrive_cluster(release=False)  # a CTA's shared memory must outlive its readers
-    threads.wait_cluster()
+            addresses = [work.record(first_of_ctas + i, own) for i in range(config.cluster)]
+            _finish(work, own, quad, merged([_read(p, at, quad) for at in addresses]))
 
 
 def _quads(work: Work) -> Iterator[tuple[Value, Value]]:
@@ -105,14 +113,16 @@ def _quads(work: Work) -> Iterator[tuple[Value, Value]]:
             yield index // width, index % width
 
 
-def _read(p: DecodeProblem, record: Value, quad: Value, remote: bool = False) -> Record:
-    mixed = memory.load(record + quad * 4, 16, remote=remote)
-    return Record(mixed, *memory.load(record + 4 * p.width, 8, remote=remote))
+def _read(p: DecodeProblem, record: Value, quad: Value) -> Record:
+    return Record(memory.load(record + quad * 4, 16), *memory.load(record + 4 * p.width, 8))
 
 
-def _write(p: DecodeProblem, address: Value, quad: Value, record: Record) -> None:
-    memory.store(address + quad * 4, record.mixed, 16)
-    memory.store(address + 4 * p.width, [record.peak, record.total], 8, quad.equals(0))
+def _write(
+    p: DecodeProblem, address: Value, quad: Value, record: Record, remote: bool = False
+) -> None:
+    memory.store(address + quad * 4, record.mixed, 16, remote=remote)
+    tail = [record.peak, record.total]
+    memory.store(address + 4 * p.width, tail, 8, quad.equals(0), remote=remote)
 
 
 def _finish(work: Work, own: Value, quad: Value, record: Record) -> None:

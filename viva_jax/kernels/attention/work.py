@@ -15,8 +15,8 @@ def record_bytes(p: DecodeProblem) -> int:
 
 
 def shared_bytes(p: DecodeProblem, config: DecodeConfig) -> int:
-    """For each head: its query, and the records of each warp, the new token and the whole CTA."""
-    return p.team_heads * (2 * p.width + (config.warps + 2) * record_bytes(p))
+    """For each head: its query, and the records of each warp, the new token and each CTA."""
+    return p.team_heads * (2 * p.width + (config.warps + 1 + config.cluster) * record_bytes(p))
 
 
 class Work:
@@ -50,7 +50,7 @@ class Work:
         return self.args.shared + own * (2 * self.problem.width)
 
     def record(self, index: Int, own: Value) -> Value:
-        """The address of a head's record; `index` is a warp, or one of the two that follow."""
+        """The address of a head's record; `index` is a warp, or one of those that follow."""
         p = self.problem
         place = (own + index * p.team_heads) * record_bytes(p)
         return self.args.shared + place + 2 * p.width * p.team_heads

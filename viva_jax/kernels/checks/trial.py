@@ -58,6 +58,8 @@ class Trial:
     widened: bool = False
     norm_dtype: str | None = None
     residual_dtype: str | None = None
+    rounds_x: bool = False
+    prefetches: bool = False  # its own weights
 
     @functools.cached_property
     def shapes(self) -> Operands:
@@ -66,7 +68,8 @@ class Trial:
     @functools.cached_property
     def problem(self) -> GemmProblem:
         problem = GemmProblem.of(self.shapes, self.activation, self.out_dtype, self.transposed)
-        return dataclasses.replace(problem, widened=self.widened).with_ends(self.shapes, _NORM_EPS)
+        problem = dataclasses.replace(problem, widened=self.widened, rounds_x=self.rounds_x)
+        return problem.with_ends(self.shapes, _NORM_EPS)
 
     def operands(self, key: jax.Array) -> Operands:
         """Random values; the rows go to the experts at random, and a second weight is larger."""
@@ -92,9 +95,9 @@ class Trial:
             for size, dtype in ends
         )
         # Without the barrier XLA may hand the reference values that were never rounded.
-        return jax.lax.optimization_barrier(
-            Operands(x, tuple(weights), (bias, None)[: self.weights], sizes, norm, residual)
-        )
+        given = x, tuple(weights), (bias, None)[: self.weights], sizes, norm, residual
+        packed = tuple(w for w in weights if self.prefetches and isinstance(w, CompressedWeight))
+        return jax.lax.optimization_barrier(Operands(*given, packed))
 
 
 def _with_scales_as(dtype: str | None, weight: Weight) -> Weight:
@@ -122,6 +125,7 @@ def reference(trial: Trial, operands: Operands) -> tuple[jax.Array, jax.Array]:
             * operands.norm[None]
         )
     if problem.input_format is not None:
+        x = jax.lax.optimization_barrier(x.astype(problem.dtype)).astype(jnp.float32)
         x, scales = round_tokens(x, problem.input_format, problem.input_group_size)
         x = x if scales is None else x * scales
     weights = [decompress(weight, jnp.float32) for weight in operands.weights]

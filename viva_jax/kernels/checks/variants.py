@@ -68,6 +68,13 @@ def _ends(gpu: Gpu) -> Iterator[tuple[str, Trial, Config]]:
     yield "norm, streaming", gated, streaming
     both = Trial("int4+2:4", 1, 1152, 200, norm_dtype="bfloat16", residual_dtype="bfloat16")
     yield "norm and residual, sliced", both, _SM80["sliced"]
+    for format in ("int8", "fp8")[: 1 + (gpu.capability >= 89)]:
+        recipe, norm = Recipe("int4", input_format=format), {"int8": "bfloat16"}.get(format)
+        rounding = Trial(recipe, 3, 1152, 200, widened=True, norm_dtype=norm, rounds_x=True)
+        yield f"rounding x to {format}, streaming", rounding, streaming
+    for name, experts in (("a weight", None), ("experts", 5)):
+        fetching = Trial("int4+2:4", 7, 1152, 400, experts=experts, prefetches=True)
+        yield f"prefetching {name}", fetching, dataclasses.replace(streaming, split_k=1)
     added = Trial("w8a8", 7, 896, 203, out_dtype="float32", residual_dtype="float32")
     yield "residual, one slice", added, Sm80Config(8, 128, 64, warps_n=4, warps_k=1, stages=2)
 

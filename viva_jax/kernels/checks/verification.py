@@ -26,7 +26,7 @@ def why_untrusted(problem: GemmProblem, config: Config, gpu: Gpu) -> str | None:
 
     The variant runs on a small problem of the same kind, once for each model of GPU.
     """
-    if gpu.is_proven and problem.is_proven:
+    if gpu.is_proven:
         return None
     small = _shrunk(problem, config)
     if isinstance(config, Sm90Config):
@@ -76,7 +76,7 @@ def _shrunk(p: GemmProblem, config: Config) -> GemmProblem:
     tokens = 2 * config.tile_m + 3 if p.tokens > config.tile_m else config.tile_m - 3
     return dataclasses.replace(
         p,
-        tokens=p.tokens if p.norm_dtype else tokens,
+        tokens=p.tokens if p.resident_x else tokens,
         inputs=p.inputs if promoting else inputs,
         outputs=min(p.outputs, (128 if promoting else widest) + p.outputs % 64),
         experts=p.experts and min(p.experts, 3),
@@ -113,6 +113,7 @@ def _trial_for(p: GemmProblem) -> Trial:
         widened=p.widened,
         norm_dtype=p.norm_dtype,
         residual_dtype=p.residual_dtype,
+        rounds_x=p.rounds_x,
     )
 
 

@@ -51,7 +51,7 @@ def launch_gemm(problem: GemmProblem, config: Config, gpu: Gpu, operands: Operan
         arrays |= prefetch.arrays_of(following)
     if p.x_width != p.inputs:
         x = jnp.pad(x, ((0, 0), (0, p.x_width - p.inputs)))
-    if p.input_format is None:
+    if p.input_format is None or p.rounds_x:
         return launch_on_arrays(p, config, gpu, {"x": x, **arrays})
     return launch_on_arrays(p, config, gpu, {**quantize_x(p, gpu.capability, x), **arrays})
 

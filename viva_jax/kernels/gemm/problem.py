@@ -92,6 +92,7 @@ class GemmProblem:
         norm_dtype: That of the gain, if the kernel itself normalizes `x`; otherwise None.
         norm_eps: Added to the mean square there.
         residual_dtype: None unless the kernel adds a residual.
+        rounds_x: Whether the kernel itself rounds `x` to its input format, for 16-bit MMAs.
         prefetch: What the kernel asks the L2 cache for, once its main loop ends.
     """
 
@@ -112,6 +113,7 @@ class GemmProblem:
     norm_dtype: str | None = None
     norm_eps: float = 1e-6
     residual_dtype: str | None = None
+    rounds_x: bool = False
     prefetch: tuple[Span, ...] = ()
 
     @classmethod
@@ -181,12 +183,6 @@ class GemmProblem:
         return self.encoding is not None and self.encoding.layout.folded
 
     @property
-    def is_proven(self) -> bool:
-        """Whether kernels of this kind have run on a GPU. The others have only been compiled."""
-        fused = self.norm_dtype or self.residual_dtype
-        return not fused and (self.element is None or self.element.bits >= 4)
-
-    @property
     def input_format(self) -> str | None:
         return None if self.encoding is None or self.transposed else self.encoding.input_format
 
@@ -197,7 +193,12 @@ class GemmProblem:
     @property
     def token_scales(self) -> bool:
         """Whether `x` has one scale for each token, which the epilogue applies."""
-        return self.input_format is not None and self.input_group_size is None
+        return self.input_format is not None and not (self.input_group_size or self.rounds_x)
+
+    @property
+    def resident_x(self) -> bool:
+        """Whether each CTA prepares all of `x` for itself."""
+        return self.rounds_x or self.norm_dtype is not None
 
     @functools.cached_property
     def eight_bit(self) -> bool:

@@ -15,8 +15,8 @@ from collections.abc import Callable
 from viva_jax.kernels.gemm import dequantize, scheduler
 from viva_jax.kernels.gemm.epilogue import Epilogue, TokenScales
 from viva_jax.kernels.gemm.fragments import FragmentOffsets
-from viva_jax.kernels.gemm.normed_x import NormedX, normed_bytes, suits_norm
 from viva_jax.kernels.gemm.problem import GemmProblem, ceil_div, round_up
+from viva_jax.kernels.gemm.resident_x import ResidentX, can_reside, resident_bytes
 from viva_jax.kernels.gemm.scheduler import TileScheduler, WorkTile
 from viva_jax.kernels.gemm.smem import StageLayout, Stream
 from viva_jax.kernels.gemm.split_k import Reduction, SplitK
@@ -25,6 +25,7 @@ from viva_jax.kernels.prefetch import prefetch
 from viva_jax.kernels.ptx import memory, threads
 from viva_jax.kernels.ptx.launch import Arguments, Launch
 from viva_jax.kernels.ptx.mma import FIRST_TWO, Sparsity, promote, warp_mma
+from viva_jax.kernels.ptx.numbers import multiply
 from viva_jax.kernels.ptx.program import (
     Int,
     Value,
@@ -145,7 +146,7 @@ class Sm80Gemm:
         self._whole_rows = p.experts is None and p.tokens >= cfg.tile_m
         self._stage_layout = StageLayout(p, cfg.warp_tiles, cfg.k_blocks, pad_plain=True)
         self._x_pitch = cfg.tile_k * p.x_itemsize
-        self._x_bytes = 0 if p.norm_dtype else cfg.tile_m * self._x_pitch
+        self._x_bytes = 0 if p.resident_x else cfg.tile_m * self._x_pitch
         self._stage_bytes = self._x_bytes + cfg.warps_n * p.weights * self._stage_layout.nbytes
         self._split = None
         self._pipeline_bytes = cfg.warps_k * cfg.stages * self._stage_bytes
@@ -175,14 +176,14 @@ class Sm80Gemm:
             and (cfg.warps_n == 1 or cfg.warps_k < 16)
             and cfg.stages >= 2
             and (not p.residual_dtype or one_fragment)
-            and (not p.norm_dtype or (one_fragment and suits_norm(p, self._warps)))
+            and (not p.resident_x or (one_fragment and can_reside(p, self._warps)))
         )
 
     @property
     def launch(self) -> Launch:
         p, cfg = self.problem, self.config
         ctas = p.row_tiles(cfg.tile_m) * self._columns * cfg.split_k
-        last = normed_bytes(p) if p.norm_dtype else scheduler.table_bytes(p)
+        last = resident_bytes(p) if p.resident_x else scheduler.table_bytes(p)
         return Launch(ctas, self._warps // 4, self._table_end + last, cfg.split_k)
 
     def __call__(self, args: Arguments) -> None:
@@ -202,8 +203,9 @@ class Sm80Gemm:
         first_tile = self._first_tile(work, member)
         pipeline = args.shared + k_slice * (cfg.stages * self._stage_bytes)
         own = self._x_bytes + member * (p.weights * self._stage_layout.nbytes)
-        normed = p.norm_dtype and NormedX(p, args, args.shared + self._table_end, self._warps)
-        copiers = [] if normed else [self._x_copier(args, work, member)]
+        buffer = args.shared + self._table_end
+        resident = ResidentX(p, args, buffer, self._warps) if p.resident_x else None
+        copiers = [] if resident else [self._x_copier(args, work, member)]
         copiers += [
             self._weight_copier(
                 args, work, stream, i, first_tile, own + i * self._stage_layout.nbytes
@@ -229,9 +231,9 @@ class Sm80Gemm:
         table = args.shared + self._pipeline_bytes if p.uses_table else None
         if table is not None:
             dequantize.fill_table(p, table, 32 * self._warps)
-        if normed:
-            normed.finish()
-        if normed or table is not None:
+        if resident:
+            resident.finish()
+        if resident or table is not None:
             threads.sync_cta()
 
         acc = [
@@ -254,8 +256,8 @@ class Sm80Gemm:
             refill = functools.partial(fetch, input + (cfg.stages - 1) * stride, spare)
             x_scales = functools.cache(functools.partial(self._x_scales, args, work, input))
             x = (
-                functools.partial(normed.address, input)
-                if normed
+                functools.partial(resident.address, input)
+                if resident
                 else lambda token, piece: stage + self._swizzle(token, piece)
             )
             self._step(x, stage + own, places, late, acc, refill, x_scales)
@@ -272,6 +274,10 @@ class Sm80Gemm:
             prefetch(args, p.prefetch, work.column, self._columns, expert)
         elif p.prefetch:
             prefetch(args, p.prefetch, threads.cta_index(), tiles.count * cfg.split_k)
+        if resident and p.rounds_x:
+            scales = [resident.scale(column) for column in range(2)]
+            for fragment in (fragment for tile in acc for fragment in tile[0]):
+                fragment[:] = [multiply(sum, scales[i % 2]) for i, sum in enumerate(fragment)]
         finish(acc)
 
     def _first_tile(self, work: WorkTile, member: Int) -> Value:

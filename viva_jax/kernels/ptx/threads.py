@@ -39,9 +39,9 @@ def shuffle_up(value: Value, distance: int) -> Value:
     return select(lane_index() >= distance, op("shfl.sync.up.b32", value, distance, 0, -1), 0)
 
 
-def shuffle_with_neighbour(value: Value) -> Value:
-    """Each even lane swaps values with the next."""
-    return op("shfl.sync.bfly.b32", value, 1, 31, -1)
+def shuffle_with_neighbour(value: Value, distance: int = 1) -> Value:
+    """Lanes whose indices differ in the bit `distance` swap values."""
+    return op("shfl.sync.bfly.b32", value, distance, 31, -1)
 
 
 def maximum_of_lanes(value: Value, count: int) -> Value:
@@ -63,7 +63,7 @@ def _butterfly(
     combine: Callable[[Value, Value], Value], value: Value, distance: int, stop: int
 ) -> Value:
     while distance < stop:
-        value = combine(value, op("shfl.sync.bfly.b32", value, distance, 31, -1))
+        value = combine(value, shuffle_with_neighbour(value, distance))
         distance *= 2
     return value
 

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 
 from viva_jax.kernels.device import Gpu
-from viva_jax.kernels.gemm.normed_x import NormedX, normed_bytes, suits_norm
 from viva_jax.kernels.gemm.problem import GemmProblem, ceil_div
+from viva_jax.kernels.gemm.resident_x import ResidentX, can_reside, resident_bytes
 from viva_jax.kernels.ptx import launch, memory, threads
 from viva_jax.kernels.ptx import numbers as f32
 from viva_jax.kernels.ptx.numbers import HALVES
@@ -53,7 +53,7 @@ def can_score(p: RoutingProblem, gpu: Gpu) -> bool:
         and p.norm_dtype in floats
         and p.experts % 8 == 0
         and layout.loads <= _MOST_LOADS
-        and suits_norm(layout.product, _WARPS)
+        and can_reside(layout.product, _WARPS)
     )
 
 
@@ -62,7 +62,7 @@ def launch_scoring(
 ) -> list[jax.Array]:
     """The problem's outputs, from "x", "router", and any "bias" and "norm"."""
     layout = _Layout(p)
-    grid = launch.Launch(_CTAS, _WARPS // 4, layout.token + normed_bytes(layout.product), _CTAS)
+    grid = launch.Launch(_CTAS, _WARPS // 4, layout.token + resident_bytes(layout.product), _CTAS)
     body = functools.partial(_route, p, layout)
     return launch.run(body, inputs, p.outputs, grid, capability=capability, name="viva_jax_router")
 
@@ -80,7 +80,7 @@ def _route(p: RoutingProblem, layout: _Layout, args: launch.Arguments) -> None:
     ]
     total, token = _bias(p, args), args.shared + layout.token
     if p.norm_dtype:
-        NormedX(layout.product, args, token, _WARPS).finish()
+        ResidentX(layout.product, args, token, _WARPS).finish()
         threads.sync_cta()
     else:
         token = args.pointer("x")

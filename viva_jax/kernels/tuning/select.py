@@ -39,7 +39,7 @@ def _essentials(problem: GemmProblem) -> GemmProblem:
     """Without the ends, so that a bias changes neither the speed nor the order of the sum."""
     ends: Any = dict.fromkeys(("bias_dtype", "activation", "norm_dtype", "residual_dtype"))
     return dataclasses.replace(
-        problem, **ends, out_dtype=problem.dtype, norm_eps=GemmProblem.norm_eps
+        problem, **ends, rounds_x=False, out_dtype=problem.dtype, norm_eps=GemmProblem.norm_eps
     )
 
 

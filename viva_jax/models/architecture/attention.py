@@ -18,7 +18,8 @@ class Cursor(NamedTuple):
 
     Attributes:
         before: `[batch]`: the tokens in the cache. None if the new ones begin their rows.
-        mask: bool `[batch, length]`, False for padding; None if there is none.
+        mask: bool `[batch, length]`, False for padding; None if there is none. Where rows begin in
+            a cache, it must follow their tokens.
         totals: `[batch]`: each row's tokens, with those that later chunks of its prompt bring.
     """
 
@@ -48,6 +49,12 @@ def cached_attention(
     """The same for tokens that continue those of a cache, which comes back with them in it."""
     batch, length, _ = qkv.shape
     heads = whole_last_axis(qkv).reshape(batch, length, -1, config.head_dim)
+    if cache is not None and cursor.before is None and cursor.mask is not None:
+        # A prompt's padding comes last, so no token sees it. As zeros, it needs no mask.
+        heads, cursor = (
+            jnp.where(cursor.mask[..., None, None], heads, 0),
+            cursor._replace(mask=None),
+        )
     first = config.num_attention_heads
     q, k, v = jnp.split(heads, [first, first + config.num_key_value_heads], axis=2)
     rope = rope_at(config, token_positions(length, cursor.mask, cursor.before), cursor.totals)

@@ -75,14 +75,17 @@ def generate_tokens(
     advance: Advance = decode_step if _by_blocks(network) else decode_steps
     if model.config.rope_switch is not None:
         advance = _across_switch(advance, model.config.rope_switch, rows, tokens)
+    # The first token does not wait for the steps to compile. After it, one call runs ahead.
+    waiting, made, ahead = [tokens], 1, 0
     while count > 0:
-        ready = tokens
-        if count > ready.shape[1]:
+        while made < count and len(waiting) <= ahead:
             state, tokens = advance(network, state)
-        ready = np.asarray(ready)[:, :count]
+            waiting.append(tokens)
+            made += tokens.shape[1]
+        ready, ahead = np.asarray(waiting.pop(0))[:, :count], 1
         if (ready < 0).any():
             raise NotFiniteError.of(model)
-        count -= ready.shape[1]
+        count, made = count - ready.shape[1], made - ready.shape[1]
         if prefix is not None:
             prefix.layers, prefix.lengths = state.caches, state.lengths
             prefix.tokens += ready[0].tolist()
@@ -176,7 +179,7 @@ def _by_blocks(network: Network) -> bool:
     if on_cpu():  # XLA's buffers for all the dequantized weights would be faulted in at each call
         return library().problem is not None
     # Weights on the host may not fit the device, and go there a block at a time.
-    return next(iter(network.blocks[0].leaves[0].devices())).platform == "cpu"
+    return next(iter(jax.tree.leaves(network.blocks[0])[0].devices())).platform == "cpu"
 
 
 @jax.jit

@@ -17,20 +17,29 @@ from viva_jax.ops.attention.cache import KVCache, Slots, slots_of
 from viva_jax.streaming.weights import prefetched
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@jax.tree_util.register_pytree_node_class
 class Flat:
-    """A module flattened once, since `jit` would do that in slow Python at every call."""
+    """A module flattened once, since `jit` would do that in slow Python at every call.
 
-    leaves: list[Any]
-    structure: Any = dataclasses.field(metadata={"static": True})
+    That waits for its first use, so that a GPU can run one block while the next is flattened.
+    """
+
+    def __init__(self, flatten: Callable[[], tuple[Any, Any]]) -> None:
+        self._flatten = functools.cache(flatten)
 
     @classmethod
     def of(cls, module: Any) -> "Flat":
-        return cls(*jax.tree.flatten(module))
+        return cls(lambda: jax.tree.flatten(module))
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        return self._flatten()
+
+    @classmethod
+    def tree_unflatten(cls, structure: Any, leaves: Any) -> "Flat":
+        return cls(lambda: (leaves, structure))
 
     def module(self) -> Any:
-        return jax.tree.unflatten(self.structure, self.leaves)
+        return jax.tree.unflatten(*reversed(self._flatten()))
 
 
 @jax.tree_util.register_dataclass

@@ -21,6 +21,8 @@ CPU_CHUNKS = (1, 16, 32, 64, 128, 192, 256, 384, 512)
 GPU_CHUNKS = (*CPU_CHUNKS, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192)
 # Enough tokens to keep a GPU's tensor cores busy.
 GROUP_TOKENS = 4096
+# Layers of a short prompt move to the batch's caches together: each call costs the host time.
+PLACED_BYTES = 2**27
 
 
 class Group(NamedTuple):
@@ -96,7 +98,8 @@ def prefill(
             xs.append(network.embedded(ids[:, first:end]))
         # The group has a cache of its own, so that its programs serve any batch and capacity.
         span = int(edges[-1]) if len(xs) == 1 else 1 << int(edges[-1] - 1).bit_length()
-        # A block takes all the chunks in turn, so that cache exists for one layer at a time.
+        # A block takes all the chunks in turn, so that cache exists for few layers at a time.
+        parts: list[Slots] = []
         for layer, block in enumerate(network.streamed(xs.copy)):
             part = caches[layer]
             for index, cursor in enumerate(cursors):
@@ -104,7 +107,10 @@ def prefill(
                     xs[index], part = begin(block, xs[index], cursor, span, network.cache_format)
                 else:
                     xs[index], part = extend(block, xs[index], part, cursor)
-            caches[layer] = part if shared else _placed(caches[layer], part, rows)
+            parts.append(part)
+            if len(parts) * 2 * part.keys.nbytes >= PLACED_BYTES or layer + 1 == len(caches):
+                own = slice(layer + 1 - len(parts), layer + 1)
+                caches[own], parts = parts if shared else _placed(caches[own], parts, rows), []
         for first, x in zip(edges[:-1], xs, strict=True):
             last = _keep_last(last, rows, x, counts - 1 - first)
     return last
@@ -122,7 +128,7 @@ def resized(slots: Slots, capacity: int) -> Slots:
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _placed(slots: Slots, part: Slots, rows: jax.Array) -> Slots:
+def _placed(slots: list[Slots], parts: list[Slots], rows: jax.Array) -> list[Slots]:
     def place(array: jax.Array, new: jax.Array) -> jax.Array:
         axes = lax.ScatterDimensionNumbers(tuple(range(1, array.ndim)), (0,), (0,))
         new = new[:, :, : array.shape[2]]
@@ -130,7 +136,7 @@ def _placed(slots: Slots, part: Slots, rows: jax.Array) -> Slots:
             split_like(array, new), rows[:, None], new, axes, unique_indices=True, mode="drop"
         )
 
-    return jax.tree.map(place, slots, part)
+    return jax.tree.map(place, slots, parts)
 
 
 @functools.partial(jax.jit, donate_argnums=0)

@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from viva_jax.arguments import read_count
-from viva_jax.ops.options import on_gpu
+from viva_jax.ops.selection import likeliest
 
 FLOAT32 = np.finfo(np.float32)
-BITS = 4
 RUN = 256  # tokens; near the square root of a vocabulary
 
 
@@ -114,29 +113,9 @@ def _draw(key: jax.Array, logits: jax.Array) -> jax.Array:
 def _truncated(logits: jax.Array, sampler: Sampler) -> jax.Array:
     """Drops the unlikely tokens from logits whose largest is 0. Ties with a kept one stay."""
     if sampler.top_k is not None:
-        logits = _likeliest(logits, jnp.ones_like(logits, jnp.int32), sampler.top_k)
+        logits = likeliest(logits, sampler.top_k, nucleus=False)
     if sampler.top_p is not None:
-        weights = jnp.exp(logits)
-        logits = _likeliest(logits, weights, sampler.top_p * weights.sum(-1, keepdims=True))
+        logits = likeliest(logits, sampler.top_p, nucleus=True)
     if sampler.min_p is not None:
         logits = jnp.where(logits >= jnp.log(sampler.min_p), logits, -jnp.inf)
     return logits
-
-
-def _likeliest(logits: jax.Array, weights: jax.Array, total: jax.Array) -> jax.Array:
-    """Keeps each token whose betters weigh less than `total`. It sorts nothing.
-
-    Floats of one sign have the order of their bits, so the cut is found as by a radix select: a
-    digit at a time, from the top. A GPU wants few passes, and a CPU few comparisons.
-    """
-    gaps, bits = jnp.abs(logits).view(jnp.uint32), BITS if on_gpu() else 1
-    digits = jnp.arange(1, 2**bits, dtype=jnp.uint32)[None]
-
-    def refine(cut: jax.Array, shift: jax.Array) -> tuple[jax.Array, None]:
-        trials = cut + (digits << shift)
-        above = jnp.where(gaps[:, None] < trials[..., None], weights[:, None], 0).sum(-1)
-        return cut + ((above < total).sum(-1, jnp.uint32, keepdims=True) << shift), None
-
-    shifts = jnp.arange(0, 32, bits, dtype=jnp.uint32)[::-1]
-    cut, _ = jax.lax.scan(refine, jnp.zeros_like(gaps[:, :1]), shifts, unroll=on_gpu())
-    return jnp.where(gaps <= cut, logits, -jnp.inf)

@@ -115,8 +115,11 @@ def trial_operands(p: DecodeProblem) -> Operands:
         return kind and normal(kind.dtype, *[heads] * kind.per_head, *shape)
 
     q, k, v = (normal(p.dtype, p.batch, 1, n, p.width) for n in (p.heads, p.kv_heads, p.kv_heads))
-    old = Slots(*normal(p.dtype, 2, p.batch, p.kv_heads, p.capacity, p.width))
-    cache = _filled(old, p.cache_format)._replace(lengths=np.int32([p.capacity - 1, 2, 5])[rows])
+    lengths = np.int32([p.capacity - 1, 2, 5])[rows]
+    old = normal(p.dtype, 2, p.batch, p.kv_heads, p.capacity, p.width)
+    # A write is judged by the change that it makes, which between like scales is mostly rounding.
+    old[:, np.arange(p.batch), :, lengths] /= 16
+    cache = _filled(Slots(*old), p.cache_format)._replace(lengths=lengths)
     turns = normal("float32", p.batch, 1, p.angles)
     cos, sin = (np.cos(turns), np.sin(turns)) if p.angles else (None, None)
     mask: Any = rows[:, None] < 2
