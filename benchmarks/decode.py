@@ -1,14 +1,17 @@
 """Times the parts of a decode step, and whole steps and prompts beside what the memory allows.
 
-    python -m benchmarks.decode attention experts model
+    python -m benchmarks.decode attention experts model mixture start
 
-The model has Llama-3-8B's shape, in int4 with an int8 head, and the experts are those of
+The model has Llama-3-8B's shape, in int4 with an int8 head, and the experts and the mixture that of
 Qwen3-30B-A3B. It needs 30 GB on a GPU. `--toy` tries it on any device.
 """
 
 import argparse
 import dataclasses
 import functools
+import multiprocessing
+import os
+import tempfile
 import time
 
 import jax
@@ -16,7 +19,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import viva_jax as vj
-from benchmarks.generate import LLAMA_3_8B, TOY, build
+from benchmarks.generate import LLAMA_3_8B, QWEN3_30B, TOY, build, seconds_a_token
+from viva_jax.cache import CACHE_VARIABLE, keep_programs
 from viva_jax.kernels.tuning import timing
 from viva_jax.ops.attention import operands, xla
 from viva_jax.weights.leaves import tree_bytes
@@ -160,8 +164,38 @@ def model(config, sizes):
             )
 
 
+def mixture(config, sizes):
+    toy = TOY | {"num_experts": 16, "moe_intermediate_size": 64}
+    decoder = build(
+        dataclasses.replace(QWEN3_30B, **(toy if config.hidden_size < 2048 else {})), "int4"
+    )
+    prompt = np.random.default_rng(0).integers(0, decoder.config.vocab_size, sizes[0][1])
+    timer = functools.partial(seconds_a_token, decoder, prompt)
+    timer()  # compiles
+    print(f"mixture, 1 x {len(prompt)}: {1 / timing.in_turns({0: timer})[0]:.0f} tokens a second")
+
+
+def first_token(config, context):
+    keep_programs()
+    decoder, arrivals = jax.block_until_ready(build(config, "int4")), []
+    start = time.perf_counter()
+    options = {"max_new_tokens": 9, "on_tokens": lambda *_: arrivals.append(time.perf_counter())}
+    vj.models.generate(decoder, list(range(context)), **options)
+    return [arrival - start for arrival in arrivals]
+
+
+def start(config, sizes):
+    """Two processes, one after the other, that share a new cache of programs."""
+    with tempfile.TemporaryDirectory() as os.environ[CACHE_VARIABLE]:
+        for name in ("first", "second"):
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                one, two, *_ = pool.apply(first_token, (config, sizes[0][1]))
+            print(f"{name} process: a token {one:.1f} s after loading, and the next at {two:.1f} s")
+
+
 def main():
-    parts = {part.__name__: part for part in (attention, experts, model)}
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # other processes need room
+    parts = {part.__name__: part for part in (attention, experts, model, mixture, start)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--toy", action="store_true")

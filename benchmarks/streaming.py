@@ -98,12 +98,15 @@ def memory(a, w, out):
 def link(a, w, out, toy):
     w = jnp.asarray(w)
     host_a, host_out = jax.device_put((a, np.zeros_like(a)), PINNED)
+    own_a, own_out = vj.pinned_empty(a.shape), vj.pinned_empty(a.shape)
+    own_a[:] = a
     jitted = jax.jit(vj.stream_gemm)
     limit = (lambda: np.copyto(np.empty_like(a), a)) if toy else torch_link(a.shape)
     ways = {
         "NumPy in and out": (lambda **more: vj.stream_gemm(a, w, out=out, **more), 0.6),
-        "pinned in and out": (lambda **more: vj.stream_gemm(host_a, w, out=host_out, **more), 0.8),
-        "pinned under jit": (lambda: jitted(host_a, w).block_until_ready(), 0.8),
+        "pinned in and out": (lambda **more: vj.stream_gemm(host_a, w, out=host_out, **more), 0.9),
+        "pinned_empty": (lambda **more: vj.stream_gemm(own_a, w, out=own_out, **more), 0.9),
+        "pinned under jit": (lambda: jitted(host_a, w).block_until_ready(), 0.75),
     }
 
     def measure(name, way, target):
