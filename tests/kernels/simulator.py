@@ -75,6 +75,13 @@ class Machine:
             for offset in range(0, int(groups[1][0]), 16):
                 self._locate(False, self._value(groups[0][0]) + offset, 16, active)
             return None
+        if opcode.startswith(("mbarrier", "fence")):  # in lockstep, all that was sent has arrived
+            if "try_wait" in opcode:
+                self._meet_cluster(active)
+                self.registers[groups[0][0]] = np.ones_like(self.cta)
+            return None
+        if opcode.startswith("st.async"):
+            groups = groups[:2]
         if opcode == "bar.sync":
             return self._meet(active, self._value(groups[0][0]), groups[1:] and int(groups[1][0]))
         sources = [self._value(word) for group in groups[1:] for word in group]

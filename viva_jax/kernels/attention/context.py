@@ -15,18 +15,7 @@ from viva_jax.kernels.ptx import memory, threads
 from viva_jax.kernels.ptx import numbers as f32
 from viva_jax.kernels.ptx.mma import warp_mma
 from viva_jax.kernels.ptx.numbers import HALVES
-from viva_jax.kernels.ptx.program import (
-    Value,
-    advance,
-    capability,
-    loop,
-    maximum,
-    minimum,
-    select,
-    variable,
-)
-
-SPECULATE = True
+from viva_jax.kernels.ptx.program import Value, advance, loop, maximum, minimum, select, variable
 
 
 class _Stream:
@@ -75,7 +64,6 @@ class Context:
         # Weights take in the values' scales, which may be too small for float16.
         self._weights_half = HALVES["bfloat16"] if p.cache_format else self._half
         self._row, self._column = work.lane // 4, work.lane % 4 * 2
-        self._prefetch_first_tile()
         held = minimum(maximum(work.position, 0), p.capacity)
         first = 0 if p.window is None else maximum(held + 1 - p.window, 0)
         self._start = work.first_slot + first + (work.split * work.config.warps + work.warp) * TILE
@@ -87,16 +75,6 @@ class Context:
         )
         for stream in (self._keys, self._values):
             stream.fetch(self._start, self._last)
-
-    def _prefetch_first_tile(self) -> None:
-        """Without a window that tile is known before the position has arrived from memory."""
-        work, p = self._work, self._work.problem
-        if SPECULATE and capability() == 90 and p.window is None:
-            first, pitch = (work.split * work.config.warps + work.warp) * TILE, p.width * p.itemsize
-            asks = work.lane.equals(0) & (first <= p.capacity - TILE)
-            for name in ("keys", "values"):
-                start = advance(work.args.pointer(name), work.first_slot + first, pitch)
-                memory.prefetch(start, TILE * pitch, asks)
 
     def attend(self) -> None:
         """Leaves the warp's records in shared memory, where the queries must be by now."""

@@ -5,7 +5,7 @@ CTA and in its cluster. Only a team of several clusters leaves a last merge to X
 """
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +16,9 @@ from viva_jax.kernels.attention.problem import DecodeConfig, DecodeProblem
 from viva_jax.kernels.attention.softmax import Record, merged
 from viva_jax.kernels.attention.work import RECORD_TAIL, Work, record_bytes, shared_bytes
 from viva_jax.kernels.device import Gpu
-from viva_jax.kernels.prefetch import Span, arrays_of, prefetch, spans_of
 from viva_jax.kernels.ptx import launch, memory, numbers, threads
 from viva_jax.kernels.ptx.numbers import HALVES
-from viva_jax.kernels.ptx.program import Value, advance, emit, when
-from viva_jax.weights.weight import CompressedWeight
-
-_HELPERS = 32  # CTAs that only prefetch, on SMs that would be idle
-PREFETCH_BYTES, SLEEP = 10 * 2**20, 0
+from viva_jax.kernels.ptx.program import Value, advance, when
 
 
 def launch_decode(
@@ -32,7 +27,6 @@ def launch_decode(
     gpu: Gpu,
     inputs: Mapping[str, jax.Array],
     cache: Mapping[str, jax.Array],
-    following: Sequence[CompressedWeight] = (),
 ) -> tuple[jax.Array, dict[str, jax.Array]]:
     """Returns the result `[batch, heads, width]`, and the cache, which it updates in place.
 
@@ -40,18 +34,15 @@ def launch_decode(
         inputs: "qkv" `[batch, heads + 2 * kv_heads, width]`; int32 "positions" `[batch]`, negative
             for padding; with RoPE, "cos" and "sin" `[batch, angles]`; and the problem's extras.
         cache: The arrays of a `KVCache` but its lengths, by their names there.
-        following: The weights that the next launch reads.
     """
     p, rows = problem, (problem.batch, problem.heads)
     output = jax.ShapeDtypeStruct((*rows, p.width), p.dtype)
     if config.parts > 1:
         output = jax.ShapeDtypeStruct((*rows, config.parts, p.width + RECORD_TAIL), jnp.float32)
     ctas = p.teams * config.splits
-    following = following if gpu.hopper and ctas + _HELPERS <= gpu.sms else ()
-    ctas += _HELPERS * bool(following)
     y, *updated = launch.run(
-        functools.partial(_decode, p, config, spans_of(following, PREFETCH_BYTES)),
-        {**inputs, **arrays_of(following)},
+        functools.partial(_decode, p, config),
+        inputs,
         {"y": output},
         launch.Launch(ctas, config.warpgroups, shared_bytes(p, config), config.cluster),
         capability=gpu.capability,
@@ -65,16 +56,7 @@ def launch_decode(
     return y, dict(zip(cache, updated, strict=True))
 
 
-def _decode(
-    p: DecodeProblem, config: DecodeConfig, spans: Sequence[Span], args: launch.Arguments
-) -> None:
-    if spans:
-        helper = threads.cta_index() - p.teams * config.splits
-        with when(helper >= 0):
-            if SLEEP:
-                emit("nanosleep.u32", SLEEP)
-            prefetch(args, spans, helper, _HELPERS)
-            threads.exit_where()
+def _decode(p: DecodeProblem, config: DecodeConfig, args: launch.Arguments) -> None:
     if config.cluster > 1:
         threads.arrive_cluster(release=False)  # the first CTA must run before others write to it
     work = Work(p, config, args)

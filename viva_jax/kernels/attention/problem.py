@@ -102,7 +102,7 @@ class DecodeConfig(NamedTuple):
 def choose_config(p: DecodeProblem, gpu: Gpu) -> DecodeConfig:
     """Splits the context until the GPU is full, or each warp has one tile."""
     tiles = ceil_div(min(p.capacity, p.window or p.capacity), TILE)
-    warps = min(tiles, gpu.sms * _WARPS_AN_SM // p.teams)
+    warps = min(1 << (tiles - 1).bit_length(), gpu.sms * _WARPS_AN_SM // p.teams)
     if warps < 8:
         return DecodeConfig()
     splits = warps // 8

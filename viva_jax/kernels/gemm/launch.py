@@ -47,27 +47,14 @@ def launch_gemm(problem: GemmProblem, config: Config, gpu: Gpu, operands: Operan
         else:
             arrays[f"plain{i}"] = weight
     if following and gpu.hopper and isinstance(config, Sm80Config):
-        p = dataclasses.replace(p, prefetch=_spans(p, config, following))
+        spans = prefetch.spans_of(following, p.experts, p.row_tiles(config.tile_m))
+        p = dataclasses.replace(p, prefetch=spans)
         arrays |= prefetch.arrays_of(following)
     if p.x_width != p.inputs:
         x = jnp.pad(x, ((0, 0), (0, p.x_width - p.inputs)))
     if p.input_format is None or p.rounds_x:
         return launch_on_arrays(p, config, gpu, {"x": x, **arrays})
     return launch_on_arrays(p, config, gpu, {**quantize_x(p, gpu.capability, x), **arrays})
-
-
-def _spans(
-    p: GemmProblem, config: Config, following: tuple[CompressedWeight, ...]
-) -> tuple[prefetch.Span, ...]:
-    """A stack of as many experts is fetched for those that have rows. Nothing else is, by them."""
-    spans = prefetch.spans_of(following, prefetch_bytes(p) // p.row_tiles(config.tile_m), p.experts)
-    return (
-        spans if any(s.stride for s in spans) else prefetch.spans_of(following, prefetch_bytes(p))
-    )
-
-
-def prefetch_bytes(p: GemmProblem) -> int:
-    return 4 * 2**20
 
 
 def launch_on_arrays(

@@ -43,6 +43,16 @@ def store(
     emit(f"st.{space}.{_access(nbytes)}", _at(address), source, where=where)
 
 
+def send(address: Value, word: Value, barrier: Value) -> None:
+    """Writes a word to a CTA of the cluster, whose barrier then counts its bytes (Hopper)."""
+    emit(
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32",
+        _at(address),
+        word,
+        _at(barrier),
+    )
+
+
 def load_matrices(address: Value, count: int, *, transpose: bool = False) -> list[Value]:
     """Reads 8 x 16 byte matrices; lane `8 * i + r` gives the address of row `r` of matrix `i`."""
     words = [Value() for _ in range(count)]

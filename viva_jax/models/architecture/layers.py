@@ -190,13 +190,14 @@ class Block(nnx.Module):
     def __call__(
         self, x: jax.Array, attention: Callable[..., jax.Array] | None = None, following: Any = ()
     ) -> jax.Array:
-        """Each launch prefetches the weights of the next, and the last those `following`."""
+        """Each matmul prefetches the weights of the next, and the last those `following`."""
         weights = {name: variable[...] for name, variable in self.plain_variables().items()}
         weights |= {stage: self._layers(stage) for stage in self.config.stages}
-        after = {"o": self.packed("gate_up") * (not self.config.num_experts), "down": following}
-        weights[_AFTER] = after | {"gate_up": self.packed("down")}
+        after = {stage: self.packed(then) for stage, then in itertools.pairwise(self.config.stages)}
+        if self.config.num_experts:  # which ones is not known until the router has run
+            del after["o"]
+        weights[_AFTER] = after | {"down": following}
         attention = attention or functools.partial(causal_attention, self.config)
-        attention = functools.partial(attention, prefetch=self.packed("o"))
         return block(self.config, weights, x, _matmul, attention)
 
     def packed(self, stage: str) -> tuple[CompressedWeight, ...]:

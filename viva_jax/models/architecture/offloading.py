@@ -82,7 +82,9 @@ class Offloader:
                 f"the weights in use need {split.device_bytes} bytes "
                 f"({format_bytes(split.device_bytes)}); raise it, or compress further"
             )
-        split = choose_split(self._sizes, tree_bytes(self._fixed), self._budget)
+        # Looking ahead leaves room for the next block, as it is made.
+        sizes = sizes[: len(self._sizes) + IN_FLIGHT]
+        split = choose_split(sizes, tree_bytes(self._fixed), self._budget)
         experts = (e for e in map(_experts, self._blocks[split.first_experts :]) if e is not None)
         for part in (*experts, *self._blocks[split.first :]):
             offload(part)

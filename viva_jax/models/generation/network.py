@@ -77,7 +77,10 @@ class Network:
         return _empty_caches(self.config, batch, capacity, self.dtype, self.cache_format)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+# Each block has other weights, and updating a CUDA graph for them takes longer than launching.
+@functools.partial(
+    jax.jit, static_argnums=(3, 4), compiler_options={"xla_gpu_enable_command_buffer": ""}
+)
 def begin(
     block: Flat, x: jax.Array, cursor: Cursor, capacity: int, cache_format: str | None
 ) -> tuple[jax.Array, Slots]:

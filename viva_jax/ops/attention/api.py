@@ -18,7 +18,6 @@ from viva_jax.ops.attention.operands import (
     require_shapes,
 )
 from viva_jax.ops.operands import operand
-from viva_jax.ops.prefetch import read_prefetch
 from viva_jax.weights.leaves import is_traced
 from viva_jax.weights.sharding import automatically, typed_spec
 
@@ -39,7 +38,6 @@ def attention(
     soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
     fresh: bool = False,
-    prefetch: Any = None,
 ) -> Any:
     """Computes `softmax(scale * q @ k.T) @ v` over each token and those before it.
 
@@ -64,7 +62,6 @@ def attention(
         sinks: `[heads]`: for each head one more score in the softmax, whose value is zero.
         fresh: The tokens begin their sequences. The cache is emptied and written, but not read,
             which is the fast way to take in a prompt.
-        prefetch: The output projection's weight; see `linear`.
 
     Returns:
         An array like `q`, which can be differentiated; or with a cache, that array and the new
@@ -81,7 +78,6 @@ def attention(
     extras = {"q_norm": q_norm, "k_norm": k_norm, "sinks": sinks}
     arrays = {name: operand(value, name) for name, value in extras.items() if value is not None}
     given = Operands(*heads, cache, _read_mask(token_mask), *_read_rope(rope), **arrays)
-    given = given._replace(prefetch=read_prefetch(prefetch))
     require_shapes(given)
     options = Options(
         given.q.shape[-1] ** -0.5 if scale is None else read_positive("scale", scale),

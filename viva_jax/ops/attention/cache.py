@@ -87,12 +87,21 @@ def slots_of(cache: KVCache) -> Slots:
     return Slots(cache.keys, cache.values, cache.key_scales, cache.value_scales)
 
 
-def write(cache: KVCache, new: Slots, positions: jax.Array) -> KVCache:
-    """Stores new tokens at `positions [batch, length]`, but for those at -1 or past the end."""
+def write(cache: KVCache, new: Slots, positions: jax.Array | None) -> KVCache:
+    """Stores new tokens at `positions [batch, length]`, but for those at -1 or past the end.
+
+    Without positions, they take the first slots.
+    """
     if cache.format is not None:
         keys, key_scales = _quantize(new.keys, cache.format)
         values, value_scales = _quantize(new.values, cache.format)
         new = Slots(keys, values, key_scales, value_scales)
+
+    def overwrite(array: jax.Array, update: jax.Array) -> jax.Array:
+        return lax.dynamic_update_slice_in_dim(array, update.astype(array.dtype), 0, 2)
+
+    if positions is None:
+        return cache._replace(**jax.tree.map(overwrite, slots_of(cache), new)._asdict())
     # Each dropped token gets an index of its own, so that the scatter needs no atomics.
     dropped = -1 - jnp.arange(positions.shape[1], dtype=jnp.int32)[None]
     indices = jnp.where(positions < 0, dropped, positions)

@@ -23,7 +23,7 @@ def step(given: Operands, options: Options) -> tuple[jax.Array, KVCache]:
 
 def describe(given: Operands, options: Options) -> Call:
     """The kernel's call. Its results are `y`, the keys and the values."""
-    q, k, v, cache, mask, cos, *rest, _ = given
+    q, k, v, cache, mask, cos, *rest = given
     assert cache is not None
     batch, _, heads, width = q.shape
     sizes = batch, heads, k.shape[2], width, cache.capacity, 0 if cos is None else cos.shape[-1]

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 
 from viva_jax.ops.attention.cache import KVCache
 from viva_jax.ops.rules.sharding import is_on_one_device
-from viva_jax.weights.weight import CompressedWeight
 
 
 class Operands(NamedTuple):
@@ -24,7 +23,6 @@ class Operands(NamedTuple):
         q_norm: `[head_dim]` or `[heads, head_dim]`.
         k_norm: `[head_dim]` or `[kv_heads, head_dim]`.
         sinks: `[heads]`.
-        prefetch: The weights that the next launch reads.
     """
 
     q: jax.Array
@@ -37,7 +35,6 @@ class Operands(NamedTuple):
     q_norm: jax.Array | None = None
     k_norm: jax.Array | None = None
     sinks: jax.Array | None = None
-    prefetch: tuple[CompressedWeight, ...] = ()
 
 
 class Options(NamedTuple):

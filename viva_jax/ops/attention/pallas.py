@@ -83,7 +83,7 @@ def on_kernel(given: Operands, plan: Plan) -> tuple[jax.Array, KVCache]:
         shape = len(positions), plan.problem.angles
         inputs[name] = jnp.broadcast_to(getattr(given, name)[:, 0], shape)
     slots = {name: a for name, a in slots_of(given.cache)._asdict().items() if a is not None}
-    y, slots = launch_decode(*plan, inputs, slots, given.prefetch)
+    y, slots = launch_decode(*plan, inputs, slots)
     return y[:, None], KVCache(lengths=lengths_after(given), **slots)
 
 

@@ -95,10 +95,12 @@ def prefill(
     """Attends among tokens that begin their sequences, by `causal` or a twin, and stores them."""
     q, new = _prepare(given, options)
     positions, cache = token_positions(q.shape[3], given.token_mask), given.cache
+    fits = cache is not None and given.token_mask is None and q.shape[3] <= cache.capacity
     if cache is not None:
-        cache = _append(cache._replace(lengths=jnp.zeros_like(cache.lengths)), new, positions)
+        lengths = jnp.zeros_like(cache.lengths) + jnp.maximum(positions.max(1) + 1, 0)
+        cache = write(cache, new, None if fits else positions)._replace(lengths=lengths)
     y = attend(q, new, positions, options, given.token_mask is not None, given.sinks)
-    return _finish(y, positions, cache, q.dtype), cache
+    return _finish(y, positions, None if fits else cache, q.dtype), cache
 
 
 def causal(
