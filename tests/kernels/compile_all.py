@@ -21,6 +21,7 @@ import jax
 from tests.kernels.decode_cases import CASES
 from tests.kernels.hazards import hazards
 from tests.kernels.offline import GPUS, pretending
+from tests.kernels.tall_cases import TALL_CASES
 from viva_jax.kernels.checks.trial import Trial
 from viva_jax.kernels.checks.variants import variants
 from viva_jax.kernels.gemm.launch import launch_gemm
@@ -45,7 +46,8 @@ MARK = "@@ "
 def cases(gpu, half):
     """Either half has variants of each of the GPU's kernels."""
     chosen = [(repr(trial), trial, choose(trial.problem, gpu)) for trial in CHOSEN]
-    every = [*variants(gpu), *chosen]
+    tall = [(name, *case) for name, case in TALL_CASES.items() if gpu.hopper]
+    every = [*variants(gpu), *chosen, *tall]
     if half is None:
         return every
     random.Random(0).shuffle(every)

@@ -123,6 +123,20 @@ def test_tiles_are_halved_only_where_half_a_wave_would_be_idle():
         assert {t.halved for t in own} == {halved}
 
 
+@pytest.mark.parametrize(
+    ("recipe", "tile_m"),
+    [
+        (vj.Recipe("mxfp4", input_format="fp8"), 256),
+        (vj.Recipe("int4", sparsity="2:4", input_format="int8"), 256),
+        (vj.Recipe("fp8", 128, input_format="fp8", input_group_size=128), None),
+        ("int4", None),
+    ],
+)
+def test_only_group_scales_of_the_weight_alone_look_ahead(recipe, tile_m):
+    config = select.choose(Trial(recipe, 1024, 4096, 4096).problem, H100)
+    assert (config.tile_m if config.lookahead else None) == tile_m
+
+
 def test_the_variants_have_distinct_names():
     names = [name for name, *_ in variants(H100)]
     assert len(set(names)) == len(names)

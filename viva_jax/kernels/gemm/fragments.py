@@ -109,6 +109,21 @@ class FragmentLoader:
         for k_block in range(self._offsets.stage_layout.k_blocks):
             self._cores(tile, k_block, 0)
 
+    def preload(self, tile: int) -> list[Value]:
+        """Starts now the loads that the stage's 8-bit operands begin with.
+
+        Returns all registers that then belong to this stage. Until the loader is used further,
+        setting them to another's makes it read that one's stage.
+        """
+        p, words = self._problem, [self._stage]
+        for k_block in range(self._offsets.stage_layout.k_blocks if p.element else 0):
+            words += self._cores(tile, k_block, 0)
+            words += self._load("metadata", tile, k_block, 8) if p.sparse else []
+        for leaf in ["scales"] * p.folds_scales + ["zeros"] * p.zero_points:
+            rows = range(0, self._streams[leaf].rows, 2)  # a word holds two
+            words += [self._two_channels(leaf, tile, row)[0] for row in rows]
+        return words
+
     def _register(self, tile: int, index: int, half: int) -> Value:
         p = self._problem
         assert p.encoding is not None

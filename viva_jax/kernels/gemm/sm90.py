@@ -14,7 +14,6 @@ from viva_jax.kernels.gemm.epilogue import Epilogue, Fragment, TokenScales
 from viva_jax.kernels.gemm.problem import GemmProblem, ceil_div
 from viva_jax.kernels.gemm.scheduler import TileScheduler, WorkTile
 from viva_jax.kernels.gemm.sm90_mainloop import (
-    REGISTERS,
     WGMMA_M,
     Accumulators,
     MainLoop,
@@ -22,6 +21,7 @@ from viva_jax.kernels.gemm.sm90_mainloop import (
     Sm90Config,
     Stage,
 )
+from viva_jax.kernels.gemm.sm90_promotion import PromotingLoop
 from viva_jax.kernels.gemm.sm90_store import TmaStore, chunk_rows
 from viva_jax.kernels.gemm.split_k import Reduction, SplitK
 from viva_jax.kernels.gemm.transposed_fragments import offsets_for
@@ -73,6 +73,7 @@ class Sm90Gemm:
             )
             and cfg.k_blocks <= 4
             and cfg.stages >= 2
+            and (not cfg.lookahead or (p.promotes and p.eight_bit))
         )
 
     @property
@@ -98,7 +99,7 @@ class Sm90Gemm:
             threads.arrive_cluster(release=False)
             threads.wait_cluster()
         pipeline = Pipeline(args.shared, self._stage.nbytes, cfg.stages, barriers)
-        few, many = REGISTERS[cfg.consumers]
+        few, many = cfg.registers
         with when(is_producer):
             if few:
                 threads.set_register_limit(few, increase=False)
@@ -211,7 +212,8 @@ class Sm90Gemm:
             dequantize.fill_table(p, table, 128 * cfg.consumers)
             sync_consumers()
         offsets = offsets_for(self._stage.weight, own_tiles[0], table)
-        main_loop = MainLoop(p, cfg, pipeline, offsets, first_subtile)
+        kind = PromotingLoop if p.promotes else MainLoop
+        main_loop = kind(p, cfg, pipeline, offsets, first_subtile)
         buffers = args.shared + self._buffers + warp // 4 * (2 * self._chunk * 128)
         chunks = TmaStore(p, args, buffers, self._chunk, warp // 4 + 2)
 

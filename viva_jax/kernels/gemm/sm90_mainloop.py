@@ -1,14 +1,13 @@
 """A consumer's main loop on Hopper, the pipeline that feeds it, and the config that shapes both."""
 
 import dataclasses
-import functools
 import itertools
 
 from viva_jax.kernels.gemm.fragments import FragmentLoader, FragmentOffsets
-from viva_jax.kernels.gemm.problem import GemmProblem, ceil_div, round_up
+from viva_jax.kernels.gemm.problem import GemmProblem, round_up
 from viva_jax.kernels.gemm.scheduler import WorkTile
 from viva_jax.kernels.gemm.smem import StageLayout
-from viva_jax.kernels.ptx import memory, mma, threads
+from viva_jax.kernels.ptx import mma, threads
 from viva_jax.kernels.ptx.program import Int, Value, loop, select, until, variable, when
 from viva_jax.weights.layout import BLOCK, TILE
 
@@ -38,6 +37,7 @@ class Sm90Config:
         unroll: Stages in a turn of the main loop. With two, lone commit groups use different
             registers in turns, and so one need not end before the next begins.
         halved: Tiles of the last wave that are cut in two, to give idle SMs a share of them.
+        lookahead: With 1, a loop that promotes begins to read each stage during the one before.
     """
 
     tile_m: int
@@ -52,6 +52,7 @@ class Sm90Config:
     max_ctas: int = 132
     unroll: int = 1
     halved: int = 0
+    lookahead: int = 0
 
     @property
     def subtiles(self) -> int:
@@ -61,6 +62,16 @@ class Sm90Config:
     @property
     def k_blocks(self) -> int:
         return self.tile_k // BLOCK
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """Those of a producer and of a consumer thread."""
+        return (24, 240) if self.lookahead and self.consumers == 2 else REGISTERS[self.consumers]
+
+    @property
+    def promoted_m(self) -> int:
+        """The tokens that are promoted at once. More would not fit beside the accumulators."""
+        return self.tile_m if self.tile_m <= 192 else self.tile_m // 2
 
     @property
     def name(self) -> str:
@@ -146,16 +157,12 @@ class MainLoop:
         self._problem, self._config, self._stage = problem, config, Stage(problem, config)
         self._pipeline, self._offsets, self._first_subtile = pipeline, offsets, first_subtile
         self._arrives = threads.kept(threads.lane_index()) < config.multicast
-        if self._stage.x_scales_bytes:
-            self._own_tokens = threads.kept(threads.lane_index() % 4 * 8)
         self._keys = list(itertools.product(range(config.subtiles), range(problem.weights)))
         self._from_registers = problem.element is not None or (
             problem.pruned and problem.transposed
         )
 
     def run(self, work: WorkTile, start: Int, stop: Int, acc: Accumulators) -> None:
-        if self._problem.promotes:
-            return self._run_promoting(work, start, stop, acc)
         p, cfg, pipeline = self._problem, self._config, self._pipeline
         overlap, previous = cfg.overlaps(p), variable(0)
         with loop(start, stop, cfg.unroll) as step:
@@ -179,39 +186,6 @@ class MainLoop:
                 mma.wait_mmas(0)
             self._release(previous, previous > 0)
 
-    def _run_promoting(self, work: WorkTile, start: Int, stop: Int, acc: Accumulators) -> None:
-        """One subtile of one weight at a time, so that all share a set of partial accumulators.
-
-        While one consumer promotes, the tensor cores run another's MMAs.
-        """
-        p, cfg, pipeline = self._problem, self._config, self._pipeline
-        partial = [variable(0) for _ in acc[0][0]]
-        groups = range(len(partial) // 4)
-        runs = self._runs(max(cfg.commit_groups, ceil_div(cfg.tile_k, p.promotion_k)))
-        jobs = list(itertools.product(runs, self._keys))
-        # The scales of `x` are loaded while the MMAs run, if registers can hold them that long.
-        early = len(partial) * (len(self._keys) + 1.5) + 32 <= REGISTERS[cfg.consumers][1]
-        late = self._stage.x_scales_bytes > 0 and not early
-        with loop(start, stop):
-            threads.wait_barrier(pipeline.full, pipeline.parity)
-            stage = pipeline.stage
-            loaders = self._loaders(stage)
-            for number, (mmas, (subtile, i)) in enumerate(jobs, start=1):
-                self._issue(stage, loaders, mmas, {(subtile, i): partial}, fresh=True)
-                scales = loaders[i].scales(4 * subtile, mmas[0])
-                load = functools.cache(functools.partial(self._x_scales, work, stage, mmas[0]))
-                for group in groups if early else groups[:4]:
-                    load(group)
-                mma.wait_mmas(0)
-                if number == len(jobs) and not late:
-                    self._release(pipeline.empty)
-                for group in groups:
-                    own = slice(4 * group, 4 * group + 4)
-                    mma.promote(p.kind, acc[subtile][i][own], partial[own], scales, load(group))
-            if late:
-                self._release(pipeline.empty)
-            pipeline.step()
-
     def _runs(self, count: int) -> list[range]:
         """A stage's MMAs for one subtile, in so many equal parts."""
         total = self._config.k_blocks * self._problem.mmas_per_k_block
@@ -233,6 +207,7 @@ class MainLoop:
         mmas: range,
         targets: dict[tuple[int, int], list[Value]],
         fresh: bool = False,
+        first_token: int = 0,
     ) -> None:
         """Starts a commit group. With `fresh`, its first MMA replaces what the target held."""
         p = self._problem
@@ -242,7 +217,7 @@ class MainLoop:
                 loaders[i].operand(4 * subtile, index)
                 if self._from_registers
                 else self._left(stage + self._stage.weights[i], subtile, index),
-                self._rows(stage, self._config.tile_m, index),
+                self._rows(stage + 128 * first_token, self._config.tile_m, index),
                 loaders[i].sparsity(4 * subtile, index),
             )
             for index in mmas
@@ -261,18 +236,6 @@ class MainLoop:
         multicast = self._config.multicast
         rank = threads.lane_index() % multicast if multicast > 1 else None
         threads.arrive(barrier, self._arrives if where is None else self._arrives & where, rank)
-
-    def _x_scales(self, work: WorkTile, stage: Value, index: int, group: int) -> list[Value] | None:
-        """Those of the thread's two tokens in a fragment, for the inputs of this MMA."""
-        p, (rows, tokens) = self._problem, self._stage.x_scales_box
-        if not rows:
-            return None
-        token = index * p.x_bytes_per_mma // 128 * tokens + 8 * group
-        start = stage + self._own_tokens
-        if p.experts is None:
-            return memory.load(start + (self._stage.x_scales + 4 * token), 8)
-        start += work.first_row % 4 * 4
-        return [memory.load(start + (self._stage.x_scales + 4 * (token + i)))[0] for i in range(2)]
 
     def _rows(self, start: Value, rows: int, index: int) -> Value:
         """Describes an operand that TMA loaded as boxes of so many rows by 128 bytes."""

@@ -159,6 +159,19 @@ def _sm90(p: GemmProblem, gpu: Gpu) -> Iterator[Config | None]:
             config = dataclasses.replace(shape, commit_groups=commit_groups, unroll=unroll)
             found = _deepest(p, config, gpu.shared_bytes)
             yield found if found is not None and found.stages >= 3 else None
+        if _may_look_ahead(p, shape):
+            runs = shape.tile_k // p.promotion_k
+            config = dataclasses.replace(shape, commit_groups=runs, lookahead=1)
+            yield _deepest(p, config, gpu.shared_bytes)
+
+
+def _may_look_ahead(p: GemmProblem, cfg: Sm90Config) -> bool:
+    """It pays for a lone, tall subtile, unless the scales of `x` need its registers."""
+    lone = (cfg.tile_n, cfg.tile_k, cfg.consumers, cfg.split_k, p.weights) == (128, 128, 2, 1, 1)
+    # Two parts gain only by sharing what is dequantized, and dense int8 takes next to nothing.
+    shares = p.element is not None and (p.sparse or p.kind == "e4m3")
+    tall = cfg.tile_m == 192 or (cfg.tile_m == 256 and shares)
+    return lone and tall and p.scales_partials and not p.input_group_size
 
 
 def _groupings(p: GemmProblem, cfg: Sm90Config) -> list[tuple[int, int]]:

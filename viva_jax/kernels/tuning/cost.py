@@ -33,6 +33,7 @@ _SM_GROUPS = (18, 18, 18, 18, 16, 16, 16, 12)
 # of many.
 _UNICAST = 0.035  # what long products gain from multicasting x
 _ODD_TILE = 0.06  # what weights that need no dequantizing lose if 64 does not divide a large tile
+_LOOKAHEAD = 0.04  # what it gains; a tile in two parts spends that on its second wait
 _CACHED_X_BYTES = 12e6  # each half of the L2 cache keeps its own copy, beside passing weights
 
 _HALF_TILE = 0.65  # of the time of a whole one, since it reads as much of the weight
@@ -196,6 +197,7 @@ def _sm90(load: Load, cfg: Sm90Config, c: Constants) -> float:
         + c["first_stage"] * (x_bytes + w_bytes) / 1e5
     )
     time = start + _soft_max(c["sharpness"], timed, powered, _reading(load, c))
+    time *= 1 - _LOOKAHEAD * (cfg.lookahead and cfg.promoted_m == cfg.tile_m)
     return time * (1 + _unicast(load, cfg, waves) * min(1, time / 500) + _odd_tile(p, cfg))
 
 
