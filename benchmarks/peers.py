@@ -107,8 +107,11 @@ def _pruned(kind, inputs, outputs):
 
 
 def cusparselt(kind, tokens, inputs, outputs, seconds):
-    """After the library's own search for its fastest algorithm. It takes at least 8 tokens."""
-    x, out = normal(max(tokens, 8), inputs, dtype=DTYPES[kind]), None if kind == "bf16" else BF16
+    """After the library's own search for its fastest algorithm. Tokens are padded to eights."""
+    x, out = (
+        normal(tokens + -tokens % 8, inputs, dtype=DTYPES[kind]),
+        None if kind == "bf16" else BF16,
+    )
     dense, packed = _pruned(kind, inputs, outputs)
     found = torch._C._cusparselt.mm_search(packed, x.T, None, None, out, False)
     best = dict(zip(("alg_id", "split_k", "split_k_mode"), found, strict=False))

@@ -1,18 +1,23 @@
 """Turns the benchmarks' times into the tables and the plot of docs/performance.md.
 
-python -m benchmarks.report
+    python -m benchmarks.report [RERUN.json ...]
+
+A rerun is the `--out` of `benchmarks.kernels` for some cases, and joins the recorded times.
 """
 
 import collections
+import contextlib
 import dataclasses
 import json
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from statistics import geometric_mean
 
 RESULTS = Path(__file__).parent / "results" / "h100.json"
 EXPERT_RESULTS = RESULTS.with_name("h100_experts.json")
+SPARSE_RESULTS = RESULTS.with_name("h100_sparse.json")
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 PLOT = PAGE.with_name("speed.png")
 EVERY = (1, 16, 64, 256, 1024, 4608)
@@ -20,14 +25,25 @@ EVERY = (1, 16, 64, 256, 1024, 4608)
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """One of our cases against a peer, whose time comes from all records of a point."""
+    """One of our cases against a peer, whose time comes from the records of the same run."""
 
     case: str
     peer: str
     goals: dict[int, float]  # by tokens
     peer_time: Callable[[dict], float] | None = None
 
-    def ratio(self, point):
+    def ratio(self, runs):
+        """From the point's last run with both sides, since times drift from run to run."""
+        for point in reversed(runs):
+            with contextlib.suppress(KeyError):
+                return self._ratio(point)
+        return None
+
+    def ratios(self, points):
+        """Those of the points at which it was measured."""
+        return [ratio for runs in points if (ratio := self.ratio(runs)) is not None]
+
+    def _ratio(self, point):
         theirs = self.peer_time(point) if self.peer_time else time(point, self.peer)
         return theirs / time(point, self.case)
 
@@ -114,11 +130,25 @@ RECIPES += ("int4 by int8", "int4 by fp8", "mxfp4 by fp8", "int4+2:4 by int8", "
 
 
 def read_points(results):
-    """By tokens, a list with one point for each weight; a point holds records by case."""
-    points = collections.defaultdict(lambda: collections.defaultdict(dict))
+    """By tokens, a point for each weight. A point is a list of runs, each with records by case."""
+    points = collections.defaultdict(dict)
     for record in results["times"]:
-        points[record["tokens"]][record["inputs"], record["outputs"]][record["case"]] = record
-    return {tokens: list(by_weight.values()) for tokens, by_weight in points.items()}
+        runs = points[record["tokens"]].setdefault((record["inputs"], record["outputs"]), {})
+        runs.setdefault(record.get("run", 0), {})[record["case"]] = record
+    return {
+        tokens: [list(runs.values()) for runs in by_weight.values()]
+        for tokens, by_weight in sorted(points.items())
+    }
+
+
+def add_rerun(path):
+    results, rerun = (json.loads(file.read_text()) for file in (RESULTS, Path(path)))
+    for key in ("card", "turns"):
+        if rerun[key] != results[key]:
+            raise ValueError(f"{path} has the {key} {rerun[key]!r}, but {RESULTS} {results[key]!r}")
+    run = 1 + max(record.get("run", 0) for record in results["times"])
+    results["times"] += [record | {"run": run} for record in rerun["times"]]
+    RESULTS.write_text(json.dumps(results))
 
 
 def table(headings, rows, text_columns=1):
@@ -128,7 +158,7 @@ def table(headings, rows, text_columns=1):
 
 def speedups(points, case):
     row = Row(case, "XLA bf16", {})
-    return {tokens: [row.ratio(point) for point in group] for tokens, group in points.items()}
+    return {tokens: row.ratios(group) for tokens, group in points.items()}
 
 
 def speedup_table(points):
@@ -143,17 +173,28 @@ def speedup_table(points):
 def peer_table(points):
     rows = []
     for row in ROWS:
-        ratios = {t: [row.ratio(point) for point in points[t]] for t in row.goals if t in points}
+        ratios = {t: found for t in row.goals if (found := row.ratios(points.get(t, [])))}
+        if not ratios:
+            continue
         means = [f"{geometric_mean(ratios[t]):.2f}" if t in ratios else "" for t in points]
         rows.append([row.case, row.peer, *means, f"{min(map(min, ratios.values())):.2f}"])
     return table(["Ours", "Peer, by tokens", *points, "Lowest point"], rows, 2)
+
+
+def sparse_table(results):
+    row, points = Row("2:4", "cuSPARSELt bf16", {}), read_points(results)
+    columns = [row.ratios(group) for group in points.values()]
+    weights = dict.fromkeys("{inputs} x {outputs}".format(**record) for record in results["times"])
+    cells = [[f"{ratio:.2f}" for ratio in (*column, geometric_mean(column))] for column in columns]
+    rows = zip([*weights, "Geometric mean"], *cells, strict=True)
+    return table(["Weight, by tokens", *points], rows)
 
 
 def shortfalls(points):
     """Means below their goal, and single points below 0.85 of it."""
     for row in ROWS:
         for tokens, goal in row.goals.items():
-            ratios = [row.ratio(point) for point in points.get(tokens, [])]
+            ratios = row.ratios(points.get(tokens, []))
             if ratios and (geometric_mean(ratios) < goal or min(ratios) < 0.85 * goal):
                 listed = ", ".join(f"{ratio:.2f}" for ratio in ratios)
                 mean = geometric_mean(ratios)
@@ -218,6 +259,7 @@ def main():
         "setup": f"Measured on an {results['card']} with {versions}.\n{turns}",
         "speedups": speedup_table(points),
         "peers": peer_table(points),
+        "sparse": sparse_table(json.loads(SPARSE_RESULTS.read_text())),
         "experts": expert_table(json.loads(EXPERT_RESULTS.read_text())),
     }.items():
         page = re.sub(
@@ -229,4 +271,6 @@ def main():
 
 
 if __name__ == "__main__":
+    for rerun in sys.argv[1:]:
+        add_rerun(rerun)
     main()
