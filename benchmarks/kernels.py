@@ -116,7 +116,7 @@ CASES = {
 
 def turn_count(tokens: int, most: int = 9) -> int:
     """Large products run at the GPU's power limit, where single turns scatter."""
-    return most if tokens >= 1024 else 3
+    return most if tokens >= 1000 else 3
 
 
 def as_torch(array):
@@ -227,7 +227,7 @@ def main():
     parser.add_argument("--shape", nargs=2, type=int, action="append", metavar=("IN", "OUT"))
     parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES, metavar="CASE")
-    parser.add_argument("--turns", type=int, default=9, help="from 1024 tokens on")
+    parser.add_argument("--turns", type=int, default=9, help="from 1000 tokens on")
     parser.add_argument("--out", type=Path, help="write the times here, and leave the docs alone")
     args = parser.parse_args()
     cases, start = {name: CASES[name] for name in args.cases}, time.time()

@@ -29,7 +29,7 @@ def copy_count(weight_bytes: int, tokens: int) -> int:
 
 def turn_seconds(tokens: int, shortest: float) -> float:
     """Large products reach the GPU's power limit, and the clock needs time to settle there."""
-    return 0.1 if tokens >= 1024 else shortest
+    return 0.1 if tokens >= 1000 else shortest
 
 
 def copy_of(tree: Any) -> Any:
