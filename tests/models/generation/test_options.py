@@ -11,6 +11,7 @@ from viva_jax.models import Decoder, generate
 from viva_jax.models.generation import loop, sampling
 from viva_jax.models.generation.sampling import make_sampler, sample
 from viva_jax.models.generation.stopping import StoppingStream
+from viva_jax.ops import selection
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +54,7 @@ def test_tokens_are_drawn_as_in_transformers(options, weights):
 
 @pytest.mark.parametrize("on_gpu", [False, True])
 def test_top_k_and_top_p_keep_the_tokens_that_a_sort_would(monkeypatch, on_gpu):
-    monkeypatch.setattr(sampling, "on_gpu", lambda: on_gpu)
+    monkeypatch.setattr(selection, "on_gpu", lambda: on_gpu)
     logits = np.random.default_rng(0).standard_normal((4, 999), np.float32)
     logits *= np.float32([[1e-30], [1], [3], [40]])
     logits[2], logits[1, ::3] = logits[2].round(1), -np.inf
