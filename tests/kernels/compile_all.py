@@ -16,6 +16,8 @@ import subprocess
 import sys
 import tempfile
 
+import jax
+
 from tests.kernels.decode_cases import CASES
 from tests.kernels.hazards import hazards
 from tests.kernels.offline import GPUS, pretending
@@ -24,7 +26,7 @@ from viva_jax.kernels.checks.trial import Trial
 from viva_jax.kernels.checks.variants import variants
 from viva_jax.kernels.gemm.launch import launch_gemm
 from viva_jax.kernels.tuning.select import choose
-from viva_jax.ops import routing
+from viva_jax.ops import routing, selection
 from viva_jax.ops.attention import pallas
 
 # What the cost model picks for these is compiled too: full-sized tiles, and the smallest shapes.
@@ -66,6 +68,10 @@ def launches(gpu, half):
     for problem in (few, lone)[: 1 + gpu.hopper]:
         route = functools.partial(routing.on_kernel, plan=routing.Plan(problem, gpu))
         yield f"routing {problem.tokens}", route, routing.trial_operands(problem)
+    if gpu.hopper:
+        select = functools.partial(selection.on_kernel, plan=selection.Plan(bool(half), gpu))
+        shapes = [jax.ShapeDtypeStruct(shape, "float32") for shape in ((2, 128256), ())]
+        yield "selection", select, shapes
 
 
 def compile_kernels(gpu, half):

@@ -11,6 +11,7 @@ from tests.models.tiny import FAMILIES, LLAMA, random_tensors, write_model
 from viva_jax.cli import main
 from viva_jax.hardware.memory import in_host_memory
 from viva_jax.models import Config, generate, load
+from viva_jax.models.architecture.offloading import Offloader
 from viva_jax.streaming import weights as streaming
 from viva_jax.weights.leaves import tree_bytes
 
@@ -47,6 +48,20 @@ def test_the_last_blocks_stay_on_the_host_and_two_pass_through(dense, room, away
     assert [on_host(one) for one in model.blocks] == [False] * (5 - away) + [True] * away
     assert (model.host_nbytes, model.nbytes) == (away * block, resident.nbytes - away * block)
     assert_planned(model, "int8", fixed + room * block, away, 0)
+
+
+def test_loading_leaves_room_for_the_block_that_is_being_made(dense, monkeypatch):
+    folder, _, block, fixed = dense
+    blocks, held, add = [], [], Offloader.add
+
+    def recording(self, new):
+        blocks.append(new)
+        held.append(sum(not on_host(one) for one in blocks))
+        return add(self, new)
+
+    monkeypatch.setattr(Offloader, "add", recording)
+    load(folder, "int8", memory_budget=fixed + int(4.9 * block))
+    assert len(held) == 5 and max(held) <= 4
 
 
 def test_an_offloaded_model_does_what_the_resident_one_does_within_its_budget(

@@ -131,3 +131,14 @@ def test_the_gpu_kernel_does_the_ends_of_few_tokens_itself(simulated, tokens, fu
     np.testing.assert_allclose(layer("pallas"), layer("xla"), atol=8e-3)
     assert simulated == ["viva_jax_sm80"]
     assert ("rsqrt" not in jax.jit(lambda: layer("pallas")).lower().as_text()) == fused
+
+
+@pytest.mark.parametrize(("tokens", "passes"), [(2, []), (12, ["viva_jax_tokens"])])
+def test_the_gpu_kernel_rounds_few_tokens_itself(simulated, tokens, passes):
+    x = (normal(0, tokens, 256) * np.arange(1, tokens + 1)[:, None]).astype(np.float16)
+    w = vj.quantize(
+        normal(1, 256, 64, scale=1 / 64).astype(np.float16), "int4", input_format="int8"
+    )
+    ours, answer = (vj.linear(x, w, backend=backend) for backend in ("pallas", "xla"))
+    np.testing.assert_allclose(ours, answer, atol=2e-3 * float(abs(answer).max()))
+    assert simulated == [*passes, "viva_jax_sm80"]

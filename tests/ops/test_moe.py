@@ -34,6 +34,15 @@ def test_values_and_gradients_match_a_loop():
     jax.tree.map(lambda a, b: assert_close(a, b, roundings=4), ours, loop)
 
 
+def test_a_norm_comes_before_the_router_and_the_experts():
+    gain = normal(5, 64)
+    normed = X / np.sqrt((X * X).mean(-1, keepdims=True) + 0.5) * gain
+    y = vj.moe(X, ROUTER, *STACKS, top_k=2, norm=gain, norm_eps=0.5)
+    assert_close(y, jax.jit(every_expert)(normed, ROUTER, *STACKS), roundings=4)
+    with pytest.raises(ValueError, match=r"norm has shape \(4,\)"):
+        vj.moe(X, ROUTER, *STACKS, top_k=2, norm=gain[:4])
+
+
 def test_no_token_is_dropped_when_all_choose_one_expert():
     x, router = np.abs(X), np.zeros_like(ROUTER)
     router[:, 2] = 0.02

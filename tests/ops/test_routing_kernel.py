@@ -4,11 +4,14 @@ import jax
 import numpy as np
 import pytest
 
+import viva_jax as vj
 from tests.kernels.offline import GPUS
 from viva_jax.kernels.device import default_gpu
 from viva_jax.kernels.routing.problem import RoutingProblem
 from viva_jax.ops import routing
+from viva_jax.ops.rules import twins
 
+CALL = twins.call
 PROBLEMS = [
     RoutingProblem(1, 2048, "bfloat16", 128, 8, True),
     RoutingProblem(7, 2880, "float32", 40, 5, False),
@@ -48,3 +51,16 @@ def test_it_takes_few_tokens(simulated, tokens, launches):
     x, router = (jax.ShapeDtypeStruct(shape, "float16") for shape in ((*tokens, 8), (8, 8)))
     _, found = routing.route.eval_shape(routing.Scoring(x, router), 2, True)
     assert simulated == launches and found.positions.shape == (*tokens, 2)
+
+
+def test_lifting_reaches_a_router_that_the_kernel_would_read(simulated, monkeypatch):
+    monkeypatch.setattr(twins, "call", CALL)
+    random = np.random.default_rng(0)
+    x, router = (np.float16(random.standard_normal(shape)) for shape in ((1, 64), (64, 16)))
+    small = vj.quantize(router, "int8")
+
+    def weights(router):
+        return routing.route(routing.Scoring(x, router), 2, True)[1].weights
+
+    np.testing.assert_allclose(vj.lift(weights)(small), weights(vj.decompress(small)), atol=1e-2)
+    assert "viva_jax_router" in simulated

@@ -35,6 +35,15 @@ def assert_greedy(model, prompt, new):
     assert new == logits[len(prompt) - 1 :].argmax(-1).tolist()
 
 
+def test_the_first_token_comes_before_any_step_and_then_one_call_runs_ahead(model, monkeypatch):
+    events, step = [], loop.decode_step
+    monkeypatch.setattr(loop, "_by_blocks", lambda network: True)
+    monkeypatch.setattr(loop, "decode_step", lambda *given: events.append("step") or step(*given))
+    options = {"stop_tokens": (), "on_tokens": lambda *_: events.append("token")}
+    generate(model, PROMPTS[0], max_new_tokens=4, **options)
+    assert events == ["token", "step", "step", "token", "step", "token", "token"]
+
+
 def test_each_row_of_a_ragged_batch_is_the_greedy_continuation(model):
     results = generate(model, PROMPTS, max_new_tokens=12)
     for prompt, new in zip(PROMPTS, results, strict=True):

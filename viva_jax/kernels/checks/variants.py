@@ -48,6 +48,12 @@ def variants(gpu: Gpu) -> Iterator[tuple[str, Trial, Config]]:
     yield from _ends(gpu)
     if gpu.hopper:
         yield from _short_tiles()
+        tall = Trial(Recipe("int4", input_format="fp8"), 600, 1128, 336)
+        yield (
+            "int4 by fp8, lookahead",
+            tall,
+            Sm90Config(256, 128, 128, 2, 4, max_ctas=4, lookahead=1),
+        )
 
 
 def _adapted(config: Config, problem: GemmProblem) -> Config:

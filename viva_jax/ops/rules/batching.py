@@ -28,7 +28,7 @@ def batchable(run: Matmul, options: Options) -> Callable[[Operands], jax.Array]:
 
     @function.def_vmap
     def rule(size: int, batched: Any, operands: Operands) -> tuple[jax.Array, bool]:
-        operands, flags = (given._replace(prefetch=()) for given in (operands, *batched))
+        operands, flags = operands._replace(prefetch=()), batched[0]._replace(prefetch=())
         if operands.group_sizes is not None or any(jax.tree.leaves(flags.weights)):
             return _loop_over_batch(function, (operands,), (flags,)), True
         ends = operands.norm is not None or operands.residual is not None
