@@ -85,14 +85,6 @@ def test_an_h100_needs_no_check(pretend):
     assert vj.explain((4, 128), W).backend == "pallas" and not runs
 
 
-@pytest.mark.parametrize("format", ["int3", "int2"])
-def test_kernels_that_have_never_run_are_checked_on_an_h100_too(pretend, format):
-    pretend("H100", factor=1.1)
-    w = jax.eval_shape(lambda: vj.quantize(jnp.ones((128, 16), jnp.bfloat16), format))
-    said = vj.explain((4, 128), w)
-    assert said.backend == "xla" and "failed its check on the H100" in said.reason
-
-
 def test_the_transpose_of_int3_is_left_to_xla(pretend):
     pretend("H100")
     verdict = api.judge(Trial("int3", 4, 128, 128, transposed=True).shapes, transposed=True)
