@@ -17,6 +17,9 @@ LLAMA_8B = {
     "max_position_embeddings": 131072,
     "torch_dtype": "bfloat16",
 }
+QWEN3_30B = {"model_type": "qwen3_moe", "vocab_size": 151936, "num_hidden_layers": 48}
+QWEN3_30B |= {"hidden_size": 2048, "num_key_value_heads": 4, "head_dim": 128}
+QWEN3_30B |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 
 
 @pytest.fixture
@@ -40,6 +43,17 @@ def test_planned_bytes_are_those_of_a_mixture_too(tmp_path):
     vj.models.save(tmp_path, random_decoder(**FAMILIES["gpt_oss"]))
     (row,) = vj.models.plan(tmp_path, {"*gate_proj": "int8"}, device="H100").rows
     assert row.weight_bytes == vj.models.load(tmp_path, {"*gate_proj": "int8"}).nbytes
+
+
+@pytest.mark.parametrize(
+    ("changes", "batch", "context", "measured"),
+    [({}, 1, 544, 550), ({}, 1, 8224, 457), ({}, 32, 2080, 6375), (QWEN3_30B, 1, 544, 608)],
+)
+def test_speeds_are_near_those_of_the_decode_benchmark(changes, batch, context, measured):
+    config = vj.models.Config.from_dict(LLAMA_8B | {"max_position_embeddings": 2**14} | changes)
+    recipe = {"lm_head": "int8", "*": "int4"}
+    plan = vj.models.plan(config, [recipe], device="H100", batch=batch, context=context)
+    assert plan.rows[0].tokens_per_second == pytest.approx(measured, rel=0.05)
 
 
 def test_a_step_reads_only_the_chosen_experts_and_a_windows_tokens():

@@ -35,10 +35,10 @@ from viva_jax.weights.weight import CompressedWeight
 DEFAULT_RECIPES = (None, "2:4", "int8", "fp8", "int8+2:4", "nf4", "nvfp4", "int4", "int4+2:4")
 DEFAULT_CONTEXT = 4096
 PROMPT_CHUNK = 512
-# A block's norms, rotation, cache update and softmax: about eight kernels with little to do.
-BLOCK_SECONDS = 20e-6
+# What a block's attention takes beside its bytes.
+BLOCK_SECONDS = 5e-6
 # Scoring the experts, sorting the tokens by them, and adding up their results.
-ROUTING_SECONDS = 28e-6
+ROUTING_SECONDS = 7e-6
 # Bytes a second from pinned memory, as measured on an H100. GPUs before it have PCIe 4, and half.
 PCIE_5_RATE = 44e9
 

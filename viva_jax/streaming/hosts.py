@@ -73,8 +73,8 @@ def same_elements(first: np.ndarray, second: np.ndarray) -> bool:
     ) and (first.ctypes.data == second.ctypes.data)
 
 
-def overlap(first: np.ndarray, second: np.ndarray) -> bool:
-    """Whether writing to one view may change the other, be it through two maps of one file."""
+def overlap(first: np.ndarray, second: np.ndarray, maps: "list[_Span] | None") -> bool:
+    """Whether writing to one view may change the other, be it through two of the `file_maps`."""
     try:
         if np.shares_memory(first, second, max_work=100_000):  # type: ignore[arg-type]
             return True
@@ -85,7 +85,7 @@ def overlap(first: np.ndarray, second: np.ndarray) -> bool:
         (one.file is None or other.file is None or one.file == other.file)
         and one.shift != other.shift
         and max(one.start, other.start) < min(one.end, other.end)
-        for one, other in itertools.product(_file_spans(first), _file_spans(second))
+        for one, other in itertools.product(_file_spans(first, maps), _file_spans(second, maps))
     )
 
 
@@ -98,16 +98,30 @@ class _Span(NamedTuple):
     end: int
 
 
-def _file_spans(view: np.ndarray) -> Iterator[_Span]:
-    """The parts of files that a view lies in. Linux knows them for any map, with a name or not."""
-    low, high = np.lib.array_utils.byte_bounds(view)
-    if MAPS.exists():
-        for line in MAPS.read_bytes().splitlines():
-            addresses, _, offset, device, inode, *_ = line.split()
+def file_maps() -> list[_Span] | None:
+    """All that the process has mapped of files, with a name or not; None unless this is Linux.
+
+    That takes a millisecond or two, in which a GPU's link would move 100 MB.
+    """
+    if not MAPS.exists():
+        return None
+    maps = []
+    for line in MAPS.read_bytes().splitlines():
+        addresses, _, offset, device, inode, *_ = line.split()
+        if int(inode):
             start, end = (int(address, 16) for address in addresses.split(b"-"))
-            if int(inode) and start < high and low < end:
-                shift = int(offset, 16) - start
-                yield _Span((device, inode), shift, max(low, start) + shift, min(high, end) + shift)
+            shift = int(offset, 16) - start
+            maps.append(_Span((device, inode), shift, start + shift, end + shift))
+    return maps
+
+
+def _file_spans(view: np.ndarray, maps: list[_Span] | None) -> Iterator[_Span]:
+    """The parts of files that a view lies in."""
+    low, high = np.lib.array_utils.byte_bounds(view)
+    if maps is not None:
+        for file, shift, start, end in maps:
+            if start < high + shift and low + shift < end:
+                yield _Span(file, shift, max(low + shift, start), min(high + shift, end))
         return
     whole: Any = view
     while isinstance(whole.base, np.ndarray):

@@ -34,7 +34,12 @@ def fetch(tree: Tree) -> Tree:
     """Starts to copy a tree's offloaded leaves to the device. They may be traced."""
 
     def one(leaf: Any) -> Any:
-        return jax.device_put(leaf, jax.memory.Space.Device) if is_offloaded(leaf) else leaf
+        if not is_offloaded(leaf):
+            return leaf
+        if is_traced(leaf):
+            return jax.device_put(leaf, jax.memory.Space.Device)
+        # Given only a space, JAX would run a program, and the link would idle between such copies.
+        return jax.device_put(leaf, leaf.sharding.with_memory_kind("device"))
 
     return jax.tree.map(one, tree)
 
