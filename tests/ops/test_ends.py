@@ -142,3 +142,13 @@ def test_the_gpu_kernel_rounds_few_tokens_itself(simulated, tokens, passes):
     ours, answer = (vj.linear(x, w, backend=backend) for backend in ("pallas", "xla"))
     np.testing.assert_allclose(ours, answer, atol=2e-3 * float(abs(answer).max()))
     assert simulated == [*passes, "viva_jax_sm80"]
+
+
+def test_tokens_that_the_gemm_rounds_may_be_zero_tiny_or_not_finite(simulated):
+    x = normal(0, 4, 256) * np.float32([[0], [1e-30], [1], [1]])
+    x[3, 5] = np.inf
+    w = vj.quantize(jnp.asarray(normal(1, 256, 64), "bfloat16"), "int4", input_format="fp8")
+    x = jnp.asarray(x, "bfloat16")
+    ours, answer = (np.float64(vj.linear(x, w, backend=name)) for name in ("pallas", "xla"))
+    assert simulated == ["viva_jax_sm80"] and not ours[0].any() and np.isnan(ours[3]).all()
+    assert (abs(ours - answer)[1:3] <= 2**-7 * abs(answer[1:3]).max(1, keepdims=True)).all()

@@ -51,10 +51,8 @@ def cached_attention(
     heads = whole_last_axis(qkv).reshape(batch, length, -1, config.head_dim)
     if cache is not None and cursor.before is None and cursor.mask is not None:
         # A prompt's padding comes last, so no token sees it. As zeros, it needs no mask.
-        heads, cursor = (
-            jnp.where(cursor.mask[..., None, None], heads, 0),
-            cursor._replace(mask=None),
-        )
+        heads = jnp.where(cursor.mask[..., None, None], heads, 0)
+        cursor = cursor._replace(mask=None)
     first = config.num_attention_heads
     q, k, v = jnp.split(heads, [first, first + config.num_key_value_heads], axis=2)
     rope = rope_at(config, token_positions(length, cursor.mask, cursor.before), cursor.totals)
