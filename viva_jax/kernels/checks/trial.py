@@ -94,9 +94,9 @@ class Trial:
             None if dtype is None else jax.random.normal(jax.random.fold_in(key, 1), size, dtype)
             for size, dtype in ends
         )
-        # Without the barrier XLA may hand the reference values that were never rounded.
         given = x, tuple(weights), (bias, None)[: self.weights], sizes, norm, residual
         packed = tuple(w for w in weights if self.prefetches and isinstance(w, CompressedWeight))
+        # Without the barrier XLA may hand the reference values that were never rounded.
         return jax.lax.optimization_barrier(Operands(*given, packed))
 
 

@@ -203,8 +203,9 @@ class Sm80Gemm:
         first_tile = self._first_tile(work, member)
         pipeline = args.shared + k_slice * (cfg.stages * self._stage_bytes)
         own = self._x_bytes + member * (p.weights * self._stage_layout.nbytes)
-        buffer = args.shared + self._table_end
-        resident = ResidentX(p, args, buffer, self._warps) if p.resident_x else None
+        resident = None
+        if p.resident_x:
+            resident = ResidentX(p, args, args.shared + self._table_end, self._warps)
         copiers = [] if resident else [self._x_copier(args, work, member)]
         copiers += [
             self._weight_copier(

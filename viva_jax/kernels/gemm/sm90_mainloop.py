@@ -157,6 +157,8 @@ class MainLoop:
         self._problem, self._config, self._stage = problem, config, Stage(problem, config)
         self._pipeline, self._offsets, self._first_subtile = pipeline, offsets, first_subtile
         self._arrives = threads.kept(threads.lane_index()) < config.multicast
+        if self._stage.x_scales_bytes:
+            self._own_tokens = threads.kept(threads.lane_index() % 4 * 8)
         self._keys = list(itertools.product(range(config.subtiles), range(problem.weights)))
         self._from_registers = problem.element is not None or (
             problem.pruned and problem.transposed

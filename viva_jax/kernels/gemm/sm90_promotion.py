@@ -4,10 +4,10 @@ import functools
 import itertools
 from typing import NamedTuple
 
-from viva_jax.kernels.gemm.fragments import FragmentLoader, FragmentOffsets
-from viva_jax.kernels.gemm.problem import GemmProblem, ceil_div
+from viva_jax.kernels.gemm.fragments import FragmentLoader
+from viva_jax.kernels.gemm.problem import ceil_div
 from viva_jax.kernels.gemm.scheduler import WorkTile
-from viva_jax.kernels.gemm.sm90_mainloop import Accumulators, MainLoop, Pipeline, Sm90Config
+from viva_jax.kernels.gemm.sm90_mainloop import Accumulators, MainLoop
 from viva_jax.kernels.ptx import memory, mma, threads
 from viva_jax.kernels.ptx.program import Int, Value, loop, variable, when
 
@@ -33,18 +33,6 @@ class PromotingLoop(MainLoop):
     While one consumer promotes, the tensor cores run another's MMAs. A tile too tall for the
     partial accumulators goes in two parts, which share the dequantized operands.
     """
-
-    def __init__(
-        self,
-        problem: GemmProblem,
-        config: Sm90Config,
-        pipeline: Pipeline,
-        offsets: FragmentOffsets,
-        first_subtile: Value,
-    ) -> None:
-        super().__init__(problem, config, pipeline, offsets, first_subtile)
-        if self._stage.x_scales_bytes:
-            self._own_tokens = threads.kept(threads.lane_index() % 4 * 8)
 
     def run(self, work: WorkTile, start: Int, stop: Int, acc: Accumulators) -> None:
         p, cfg, pipeline = self._problem, self._config, self._pipeline

@@ -97,8 +97,7 @@ def prefill(
     positions, cache = token_positions(q.shape[3], given.token_mask), given.cache
     fits = cache is not None and given.token_mask is None and q.shape[3] <= cache.capacity
     if cache is not None:
-        lengths = jnp.zeros_like(cache.lengths) + jnp.maximum(positions.max(1) + 1, 0)
-        cache = write(cache, new, None if fits else positions)._replace(lengths=lengths)
+        cache = _append(cache._replace(lengths=jnp.zeros_like(cache.lengths)), new, positions, fits)
     y = attend(q, new, positions, options, given.token_mask is not None, given.sinks)
     return _finish(y, positions, None if fits else cache, q.dtype), cache
 
@@ -200,9 +199,10 @@ def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
     return jnp.concatenate([turned, rest], -1) if rest.size else turned
 
 
-def _append(cache: KVCache, new: Slots, positions: jax.Array) -> KVCache:
+def _append(cache: KVCache, new: Slots, positions: jax.Array, first: bool = False) -> KVCache:
+    """`first` says that the positions are known to be each row's first slots."""
     lengths = jnp.maximum(cache.lengths, positions.max(1) + 1)
-    return write(cache, new, positions)._replace(lengths=lengths)
+    return write(cache, new, None if first else positions)._replace(lengths=lengths)
 
 
 def _finish(
