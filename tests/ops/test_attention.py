@@ -225,8 +225,9 @@ def test_a_prompt_lowers_to_cudnn_where_that_serves(h100, monkeypatch):
     cache = vj.KVCache.empty(BATCH, 32, KV_HEADS, WIDTH, format="int8")
     assert on_cudnn(window=5, token_mask=MASK, cache=cache, fresh=True)
     assert on_cudnn([x[:, None] for x in half], functools.partial(jax.vmap, in_axes=1))
-    assert not on_cudnn(wrap=lambda f: lambda *qkv: jax.jvp(f, qkv, qkv))
-    assert not on_cudnn(wrap=lambda f: jax.grad(lambda *qkv: f(*qkv).sum()))
+    assert not on_cudnn(wrap=lambda f: lambda *qkv: jax.jvp(f, qkv, qkv)[1])
+    gradient = jax.grad(lambda *qkv: vj.attention(*qkv, token_mask=MASK).sum())
+    assert "fmhaSoftmaxBackward" in lowered_for_cuda(gradient, *half)
     assert not any([on_cudnn(QKV), on_cudnn(soft_cap=1), on_cudnn(sinks=normal(HEADS))])
     assert not on_cudnn([x[..., :4] for x in half])
 
@@ -250,6 +251,29 @@ def test_cudnn_gets_the_right_problem_and_is_dropped_if_it_errs(h100, monkeypatc
     assert (LENGTH in calls) != faulty
 
 
+def derivatives(qkv, **options):
+    """A tangent, gradients, gradients under `vmap`, and a Hessian's product with a vector."""
+    attend, qkv = functools.partial(vj.attention, **options), tuple(qkv)
+    gradient = jax.grad(lambda *qkv: jnp.sum(jax.checkpoint(attend)(*qkv) ** 2) / 4, (0, 1, 2))
+    results = jax.jvp(attend, qkv, qkv)[1], gradient(*qkv), jax.jvp(gradient, qkv, qkv)[1]
+    return jax.tree.leaves((results, jax.vmap(gradient)(*(x[None] for x in qkv))))
+
+
+def assert_same_derivatives(half, error, **options):
+    both = (
+        jax.jit(lambda x: derivatives(x, **options))(x) for x in (half, [*map(np.float32, half)])
+    )
+    for found, expected in zip(*both, strict=True):
+        assert np.linalg.norm(np.float32(found) - expected) < error * np.linalg.norm(expected)
+
+
+def test_the_path_through_cudnn_has_every_derivative(h100, monkeypatch):
+    monkeypatch.setattr(cudnn, "_works", lambda *_: True)
+    monkeypatch.setattr(cudnn, "_WAYS", [cudnn._on_xla] * 2)
+    half = [x.astype(np.float16) for x in QKV]
+    assert_same_derivatives(half, 4e-3, token_mask=MASK, window=5)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("width", "window"), [(64, None), (96, 100), (128, None), (256, 100)])
 def test_on_a_gpu_a_prompt_in_16_bits_equals_one_in_32(width, window):
@@ -260,6 +284,7 @@ def test_on_a_gpu_a_prompt_in_16_bits_equals_one_in_32(width, window):
     assert ("cudnn" in text) == (capability >= (90 if width > 128 else 80))
     expected = vj.attention(*map(np.float32, half), **options)
     np.testing.assert_allclose(np.float32(vj.attention(*half, **options)), expected, atol=0.04)
+    assert_same_derivatives(half, 0.03, **options)
 
 
 def test_a_full_cache_is_an_error_or_under_jit_nan():

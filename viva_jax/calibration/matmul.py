@@ -6,7 +6,8 @@ of float32 on GPUs and on recent CPUs.
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+
+from viva_jax.weights.layout import staged
 
 
 @jax.custom_vjp
@@ -24,8 +25,7 @@ def bf16_outer(a: jax.Array, b: jax.Array) -> jax.Array:
 
 def _transposed(matrix: jax.Array) -> jax.Array:
     # XLA would fold the transpose into the matmul, and its CPU backend then computes in float32.
-    flat = lax.optimization_barrier(matrix.astype(jnp.bfloat16).T.ravel())
-    return flat.reshape(matrix.shape[::-1])
+    return staged(matrix.astype(jnp.bfloat16).T.ravel()).reshape(matrix.shape[::-1])
 
 
 def _backward(operands: tuple[jax.Array, jax.Array], dy: jax.Array) -> tuple[jax.Array, jax.Array]:

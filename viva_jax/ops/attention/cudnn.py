@@ -1,6 +1,7 @@
 """A prompt's attention on cuDNN's flash kernel, through `jax.nn.dot_product_attention`."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from viva_jax.kernels.api import can_run, default_gpu, run_check
 from viva_jax.ops.attention import xla
 from viva_jax.ops.attention.cache import Slots
 from viva_jax.ops.attention.operands import Operands, Options
+from viva_jax.ops.rules import twins
 from viva_jax.ops.rules.sharding import has_mesh
 from viva_jax.ops.trials import mismatch, passed
 
@@ -41,19 +43,47 @@ def takes(given: Operands, options: Options) -> bool:
 def causal(
     q: jax.Array, new: Slots, positions: jax.Array, options: Options, padded: bool, sinks: None
 ) -> jax.Array:
-    """As `xla.causal`, whose derivatives it has: JAX has no forward-mode rule for cuDNN."""
+    """As `xla.causal`. JAX has no forward-mode rule for cuDNN, so tangents are computed by XLA."""
+    attend = _by_platform(*(functools.partial(f, options=options, padded=padded) for f in _WAYS))
 
-    def on_xla(q: jax.Array, new: Slots, positions: jax.Array) -> jax.Array:
-        return xla.causal(q, new, positions, options, padded, sinks).astype(q.dtype)
+    @attend.defjvp
+    def derivative(arrays: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+        dy = twins.linear(_tangent, _gradients, arrays, tangents[:2], (options, padded))
+        return attend(*arrays), dy
 
-    @jax.custom_jvp
-    @jax.custom_batching.sequential_vmap
-    def attend(*arrays: Any) -> jax.Array:
-        flash = functools.partial(_flash, options=options, padded=padded)
-        return lax.platform_dependent(*arrays, cuda=flash, default=on_xla)
-
-    attend.defjvp(functools.partial(jax.jvp, on_xla))
     return attend(q, new, positions)
+
+
+def _by_platform(flash: Callable[..., Any], plain: Callable[..., Any]) -> Any:
+    """`flash` in a program for a GPU, and elsewhere `plain`, whose derivatives it has."""
+    either = functools.partial(lax.platform_dependent, cuda=flash, default=plain)
+    function = jax.custom_jvp(jax.custom_batching.sequential_vmap(either))
+    function.defjvp(functools.partial(jax.jvp, plain))
+    return function
+
+
+def _tangent(operands: Any, settings: tuple[Options, bool]) -> jax.Array:
+    (q, new, positions), tangents = operands
+    return jax.jvp(lambda *qkv: _on_xla(*qkv, positions, *settings), (q, new), tangents)[1]
+
+
+def _gradients(operands: Any, settings: tuple[Options, bool]) -> Any:
+    """Those of q, k and v. The forward pass runs again, which spares keeping its softmax's sums."""
+    q = operands[0][0]
+    flash, plain = (functools.partial(_pullback, way, settings=settings) for way in _WAYS)
+    works = _works(q.dtype, q.shape[4], q.shape[2], _window(settings[0], q.shape[3]) is None, True)
+    return (_by_platform(flash, plain) if works else plain)(operands)
+
+
+def _pullback(way: Callable[..., jax.Array], operands: Any, settings: tuple[Options, bool]) -> Any:
+    (q, new, positions), dy = operands
+    return jax.vjp(lambda *qkv: way(*qkv, positions, *settings), q, new)[1](dy)
+
+
+def _on_xla(
+    q: jax.Array, new: Slots, positions: jax.Array, options: Options, padded: bool
+) -> jax.Array:
+    return xla.causal(q, new, positions, options, padded, None).astype(q.dtype)
 
 
 def _flash(
@@ -77,12 +107,15 @@ def _flash(
     return y.swapaxes(1, 2).reshape(q.shape)
 
 
+_WAYS = _flash, _on_xla
+
+
 def _window(options: Options, length: int) -> int | None:
     return None if options.window is None or options.window >= length else options.window
 
 
 @functools.cache
-def _works(dtype: np.dtype, width: int, group: int, whole: bool) -> bool:
+def _works(dtype: np.dtype, width: int, group: int, whole: bool, backward: bool = False) -> bool:
     """Tries a small problem of this kind, as what cuDNN takes also depends on its version."""
     if not can_run():
         return True
@@ -90,15 +123,20 @@ def _works(dtype: np.dtype, width: int, group: int, whole: bool) -> bool:
     def check() -> str | None:
         rng, shape = np.random.default_rng(0), (2, 2, _TRIAL_TOKENS, width)
         k, v = rng.standard_normal((2, *shape)).astype(dtype)
-        q = rng.standard_normal((2, 2, group, *shape[2:])).astype(dtype)
+        q, dy = rng.standard_normal((2, 2, 2, group, *shape[2:])).astype(dtype)
         options = Options(width**-0.5, None if whole else _TRIAL_WINDOW)
-        return mismatch("result", *_both(q, Slots(k, v), options))
+        both = _both(q, Slots(k, v), dy if backward else None, options)
+        pairs = zip(*map(jax.tree.leaves, both), strict=True)
+        found = (mismatch("gradient" if backward else "result", *pair) for pair in pairs)
+        return next(filter(None, found), None)
 
     return passed("cuDNN", run_check(check))
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _both(q: jax.Array, new: Slots, options: Options) -> tuple[jax.Array, jax.Array]:
-    positions = jnp.arange(q.shape[3], dtype=jnp.int32)[None]
-    expected = xla.causal(q, new, positions, options, False, None)
-    return _flash(q, new, positions, options, padded=False), expected
+@functools.partial(jax.jit, static_argnums=3)
+def _both(q: jax.Array, new: Slots, dy: jax.Array | None, options: Options) -> list[Any]:
+    """The results of both ways; with `dy`, their gradients."""
+    arrays = q, new, jnp.arange(q.shape[3], dtype=jnp.int32)[None]
+    if dy is None:
+        return [way(*arrays, options, False) for way in _WAYS]
+    return [_pullback(way, (arrays, dy), (options, False)) for way in _WAYS]
