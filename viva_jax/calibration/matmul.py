@@ -18,6 +18,11 @@ def bf16_matmul(x: jax.Array, w: jax.Array) -> jax.Array:
     return y.reshape(*x.shape[:-1], w.shape[1])
 
 
+def rounded_matmul(x: jax.Array, w: jax.Array) -> jax.Array:
+    """`bf16_matmul` whose results pass through bfloat16, which on a GPU halves their traffic."""
+    return (x.astype(jnp.bfloat16) @ w.astype(jnp.bfloat16)).astype(jnp.float32)
+
+
 def bf16_outer(a: jax.Array, b: jax.Array) -> jax.Array:
     """Sums the outer products of the rows of `a [..., m]` and `b [..., n]` to `[m, n]`."""
     return bf16_matmul(_transposed(a.reshape(-1, a.shape[-1])), b.reshape(-1, b.shape[-1]))

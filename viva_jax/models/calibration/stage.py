@@ -1,6 +1,6 @@
 """Running and compressing one stage of a block: the layers that share their inputs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -74,12 +74,13 @@ def stage_matmul(
     x: jax.Array,
     gate: Gate = None,
     routing: Routing | None = None,
+    matmul: Callable[[jax.Array, jax.Array], jax.Array] = bf16_matmul,
 ) -> jax.Array:
     """The block's `Matmul` for dense weights, with bfloat16 operands and float32 results."""
 
     def layer(w: jax.Array, bias: Any) -> jax.Array:
         if routing is None:
-            return bf16_matmul(x, w) + lax.broadcast_to_rank(0 if bias is None else bias, x.ndim)
+            return matmul(x, w) + lax.broadcast_to_rank(0 if bias is None else bias, x.ndim)
         dtypes: Any = {"compute_dtype": jnp.bfloat16, "out_dtype": jnp.float32}
         return grouped_linear(x, w, routing.sizes, bias, **dtypes)
 

@@ -13,7 +13,7 @@ import optax
 from jax import lax
 from jax.sharding import Mesh
 
-from viva_jax.calibration.matmul import bf16_matmul
+from viva_jax.calibration.matmul import bf16_matmul, rounded_matmul
 from viva_jax.models.architecture.attention import causal_attention, on_cpu
 from viva_jax.models.architecture.block import Weights, block, finish_logits, normalize, unfused
 from viva_jax.models.architecture.config import NORM, Config
@@ -113,7 +113,9 @@ def _apply(config: Config, weights: Weights, x: jax.Array) -> jax.Array:
 
     if NORM in weights:
         return normalize(config, x, weights[NORM])
-    return block(config, weights, x, unfused(functools.partial(stage_matmul, config)), attention)
+    product = bf16_matmul if on_cpu() else rounded_matmul
+    matmul = unfused(functools.partial(stage_matmul, config, matmul=product))
+    return block(config, weights, x, matmul, attention)
 
 
 def _divergence(
