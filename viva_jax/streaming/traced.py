@@ -33,10 +33,6 @@ def stream_traced(operands: Operands, request: Request, budget: int) -> jax.Arra
     counts, held = job.tiling.counts, job.tiling.held
     outer, inner = counts[:2] if held == "a" else counts[1::-1]
 
-    # Where XLA can foresee the offsets, it gives both directions to the copy engines, which reach
-    # half the link's rate. An offset that it cannot foresee makes the upload a kernel.
-    zero = lax.optimization_barrier(jnp.zeros((), int))
-
     def sweep(h: Any, out: jax.Array) -> jax.Array:
         """Passes every chunk of one operand by one chunk of the other."""
 
@@ -54,13 +50,10 @@ def stream_traced(operands: Operands, request: Request, budget: int) -> jax.Arra
             return lax.dynamic_update_slice(out, jax.device_put(y, home), job.out.corner(index(p)))
 
         # The three parts of a step belong to three chunks, so XLA is free to run them at once.
+        # It can foresee the offsets, and so gives whole rows to the copy engines.
         def step(p: Any, state: Any) -> Any:
             out, blocks, y = state
-            out, blocks, y = download(out, y, p - 1), upload(p + 1 + zero), multiply(blocks)
-            # XLA would write the matmul straight over the last one, and so first wait for that
-            # to leave. A factor of 1 that it cannot see through gives it a buffer of its own.
-            y, one = lax.optimization_barrier((y, jnp.ones((), y.dtype)))
-            return out, blocks, y * one
+            return download(out, y, p - 1), upload(p + 1), _beside_copies(multiply(blocks))
 
         kept = upload(0, [held])
         y = multiply(upload(0))
@@ -70,6 +63,17 @@ def stream_traced(operands: Operands, request: Request, budget: int) -> jax.Arra
         return download(out, y, inner - 1)
 
     return sweep(0, out) if outer == 1 else lax.fori_loop(0, outer, sweep, out)
+
+
+def _beside_copies(y: jax.Array) -> jax.Array:
+    """Returns a matmul's result, in a way that lets XLA run the step's copies during the matmul."""
+    # A command buffer runs its copies and kernels in turn. XLA leaves a copy out of it, on a stream
+    # of its own, if a loop lies between the copy's start and end. It would inline a single turn.
+    state = y, jnp.ones((), y.dtype)
+    y, one = lax.fori_loop(0, 2, lambda _, state: lax.optimization_barrier(state), state)
+    # XLA would write the matmul straight over the last one, and so first wait for that to leave.
+    # A factor of 1 that it cannot see through gives it a buffer of its own.
+    return y * one
 
 
 def _choose(operands: Operands, request: Request, budget: int) -> tilings.Tiling:
