@@ -212,6 +212,25 @@ def test_plain_maps_overlap_only_within_one_file():
             vj.stream_gemm(a, B, out=mapped(one, C.shape))
 
 
+@pytest.mark.parametrize("empty", [np.empty, pytest.param(vj.pinned_empty, marks=pytest.mark.gpu)])
+def test_memory_that_has_one_address_is_not_looked_up_among_the_maps(empty, monkeypatch):
+    monkeypatch.setattr(hosts, "file_maps", lambda: pytest.fail("the maps were read"))
+    a, out = empty((M + 1, K), np.float32)[1:], empty((M, N), np.float32)
+    a[:] = A
+    assert_close(vj.stream_gemm(a, B, out=out), exact(A, B))
+    with pytest.raises(ValueError, match="out overlaps a"):
+        vj.stream_gemm(a, B[:, :K], out=a)
+
+
+def test_a_jax_array_that_shares_a_map_overlaps_the_files_other_maps(tmp_path):
+    a = np.memmap(tmp_path / "a", np.float32, "w+", shape=(M, N))
+    held = jax.device_put(np.asarray(a), jax.devices("cpu")[0])
+    if not hosts.MAPS.exists() or held.unsafe_buffer_pointer() != a.ctypes.data:
+        pytest.skip("needs Linux, and a JAX that takes the map without a copy")
+    with pytest.raises(ValueError, match="out overlaps a"):
+        vj.stream_gemm(held, C[:N], out=np.memmap(tmp_path / "a", np.float32, "r+", shape=(M, N)))
+
+
 def test_separate_parts_of_one_file_do_not_overlap(tmp_path):
     path = tmp_path / "both"
     np.concatenate([A.ravel(), C.ravel()]).tofile(path)

@@ -5,7 +5,7 @@ import itertools
 import math
 import mmap
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -73,13 +73,18 @@ def same_elements(first: np.ndarray, second: np.ndarray) -> bool:
     ) and (first.ctypes.data == second.ctypes.data)
 
 
-def overlap(first: np.ndarray, second: np.ndarray, maps: "list[_Span] | None") -> bool:
+def overlap(
+    first: np.ndarray, second: np.ndarray, read_maps: Callable[[], "list[_Span] | None"]
+) -> bool:
     """Whether writing to one view may change the other, be it through two of the `file_maps`."""
     try:
         if np.shares_memory(first, second, max_work=100_000):  # type: ignore[arg-type]
             return True
     except np.exceptions.TooHardError:
         return True
+    if _is_private(first) or _is_private(second):
+        return False
+    maps = read_maps()
     # Within one map of a file, the addresses have told already.
     return any(
         (one.file is None or other.file is None or one.file == other.file)
@@ -87,6 +92,17 @@ def overlap(first: np.ndarray, second: np.ndarray, maps: "list[_Span] | None") -
         and max(one.start, other.start) < min(one.end, other.end)
         for one, other in itertools.product(_file_spans(first, maps), _file_spans(second, maps))
     )
+
+
+def _is_private(view: np.ndarray) -> bool:
+    """Whether NumPy or a GPU's pinned pool allocated the memory, so that it has one address."""
+    base: Any = view
+    while isinstance(base, np.ndarray) and not base.flags.owndata:
+        base = base.base
+    if isinstance(owner := getattr(base, "owner", None), jax.Array):
+        # A CPU's array may be the very memory map that it was made from.
+        return all(device.platform == "gpu" for device in owner.devices())
+    return isinstance(base, np.ndarray)
 
 
 class _Span(NamedTuple):
@@ -101,7 +117,7 @@ class _Span(NamedTuple):
 def file_maps() -> list[_Span] | None:
     """All that the process has mapped of files, with a name or not; None unless this is Linux.
 
-    That takes a millisecond or two, in which a GPU's link would move 100 MB.
+    That takes milliseconds, in each of which a GPU's link would move 50 MB.
     """
     if not MAPS.exists():
         return None

@@ -1,6 +1,7 @@
 """Checking the operands of a streamed matmul, without reading or copying any."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -145,14 +146,14 @@ def writable_view(out: Any, operands: Operands) -> np.ndarray:
         view = np.asarray(out)
     if not view.flags.writeable:
         raise ValueError("out is read-only; open a memory map with mode 'r+' or 'w+'")
-    maps = hosts.file_maps()
+    read_maps = functools.cache(hosts.file_maps)
     for name, operand in operands.inputs.items():
         for leaf in jax.tree.leaves(operand):
             source = hosts.host_view(leaf) if isinstance(leaf, jax.Array) else leaf
             # A chunk reads its part of c before it writes that part of out, and no other.
             if source is None or (name == "c" and hosts.same_elements(source, view)):
                 continue
-            if hosts.overlap(source, view, maps):
+            if hosts.overlap(source, view, read_maps):
                 raise ValueError(
                     f"out overlaps {name}, which later chunks still read; "
                     "out may be c itself, or must be separate"
