@@ -11,7 +11,7 @@ from tests.models.tiny import FAMILIES, LLAMA, random_tensors, write_model
 from viva_jax.cli import main
 from viva_jax.hardware.memory import in_host_memory
 from viva_jax.models import Config, generate, load
-from viva_jax.models.architecture.offloading import Offloader
+from viva_jax.models.architecture.offloading import Offloader, Sizes, choose_split
 from viva_jax.streaming import weights as streaming
 from viva_jax.weights.leaves import tree_bytes
 
@@ -35,19 +35,26 @@ def assert_planned(model, recipe, budget, blocks, expert_blocks):
 
 @pytest.fixture(scope="module")
 def dense(tmp_path_factory):
-    write_model(folder := tmp_path_factory.mktemp("dense"), num_hidden_layers=5)
+    write_model(folder := tmp_path_factory.mktemp("dense"), num_hidden_layers=7)
     model = load(folder, "int8")
     block = tree_bytes(model.blocks[0])
-    return folder, model, block, model.nbytes - 5 * block
+    return folder, model, block, model.nbytes - 7 * block
 
 
-@pytest.mark.parametrize(("room", "away"), [(5, 0), (4.9, 3), (3, 4), (2, 5)])
+@pytest.mark.parametrize(("room", "away"), [(7, 0), (6.9, 5), (5.1, 6), (5, 7), (4, 7)])
 def test_the_last_blocks_stay_on_the_host_and_two_pass_through(dense, room, away):
     folder, resident, block, fixed = dense
     model = load(folder, "int8", memory_budget=vj.MemoryBudget(fixed + room * block))
-    assert [on_host(one) for one in model.blocks] == [False] * (5 - away) + [True] * away
+    assert [on_host(one) for one in model.blocks] == [False] * (7 - away) + [True] * away
     assert (model.host_nbytes, model.nbytes) == (away * block, resident.nbytes - away * block)
     assert_planned(model, "int8", fixed + room * block, away, 0)
+
+
+@pytest.mark.parametrize("budget", [5e9, 19.1e9, 19.23e9, 19.5e9, 38e9])
+def test_a_split_of_llama_3_70b_has_room_for_what_an_h200_held_beyond_the_weights(budget):
+    block, fixed, beyond = 441_221_120, 3_152_000_000, 360_000_000
+    split = choose_split([Sizes(0, 0, block)] * 80, fixed, budget)
+    assert budget - 3 * block < fixed + (split.first + 2) * block + beyond <= budget
 
 
 def test_loading_leaves_room_for_the_block_that_is_being_made(dense, monkeypatch):
@@ -60,15 +67,15 @@ def test_loading_leaves_room_for_the_block_that_is_being_made(dense, monkeypatch
         return add(self, new)
 
     monkeypatch.setattr(Offloader, "add", recording)
-    load(folder, "int8", memory_budget=fixed + int(4.9 * block))
-    assert len(held) == 5 and max(held) <= 4
+    load(folder, "int8", memory_budget=fixed + int(6.9 * block))
+    assert len(held) == 7 and max(held) <= 6
 
 
 def test_an_offloaded_model_does_what_the_resident_one_does_within_its_budget(
     dense, monkeypatch, tmp_path
 ):
     folder, resident, block, fixed = dense
-    model = load(folder, "int8", memory_budget=fixed + 3 * block)
+    model = load(folder, "int8", memory_budget=fixed + 5.1 * block)
     copies, held, fetch = [], [], streaming.fetch
 
     def recording(leaf):
@@ -96,7 +103,7 @@ def test_an_adapter_beside_the_model_brings_no_weight_back(dense, tmp_path):
     factors = jax.tree.map(lambda a: a + 0.05, nnx.state(adapted, nnx.LoRAParam))
     nnx.update(adapted, factors)
     vj.models.save(tmp_path / "adapted", adapted)
-    model = load(tmp_path / "adapted", memory_budget=fixed + 2 * block)
+    model = load(tmp_path / "adapted", memory_budget=fixed + 4 * block)
     assert model.nbytes == fixed + tree_bytes(factors)
     np.testing.assert_allclose(model(IDS), adapted(IDS), atol=1e-4)
 
@@ -106,9 +113,9 @@ def test_the_commands_take_a_budget(dense, capsys):
     flags = [str(folder), "--recipe", "int8", "--memory-budget"]
     assert main(["generate", "--prompt", "a", "--max-new-tokens", "1", *flags, "1e-6"]) == 1
     assert "memory_budget is 1.05 KiB" in capsys.readouterr().err
-    budget = str((fixed + 3.5 * block) / 2**30)
+    budget = str((fixed + 5.5 * block) / 2**30)
     assert main(["plan", "--device", "L4", "--dtype", "float32", *flags, budget]) == 0
-    assert "KiB: 4 blocks" in capsys.readouterr().out
+    assert "iB: 6 blocks" in capsys.readouterr().out
 
 
 def test_a_copy_starts_before_the_tree_ahead_of_it_is_used(monkeypatch):
@@ -121,10 +128,10 @@ def test_a_copy_starts_before_the_tree_ahead_of_it_is_used(monkeypatch):
 
 def test_a_budget_that_cannot_serve_is_refused(dense):
     folder, _, block, fixed = dense
-    with pytest.raises(ValueError, match=f"memory_budget is .* need {fixed + 2 * block} bytes"):
-        load(folder, "int8", memory_budget=fixed + 2 * block - 1)
+    with pytest.raises(ValueError, match=f"memory_budget is .* need {fixed + 4 * block} bytes"):
+        load(folder, "int8", memory_budget=fixed + 4 * block - 1)
     with pytest.raises(ValueError, match="on the host; give the recipe to"):
-        vj.nn.compress(load(folder, "int8", memory_budget=fixed + 2 * block), "int4")
+        vj.nn.compress(load(folder, "int8", memory_budget=fixed + 4 * block), "int4")
     with pytest.raises(TypeError, match="memory_budget must be a number of bytes"):
         load(folder, memory_budget="8GB")
     with pytest.raises(ValueError, match="either it or sharding"):
@@ -133,7 +140,7 @@ def test_a_budget_that_cannot_serve_is_refused(dense):
 
 @pytest.mark.parametrize(("family", "recipe"), [("mixtral", "nvfp4"), ("gpt_oss", None)])
 def test_experts_come_with_their_scales_though_more_are_chosen_than_there_are_slots(family, recipe):
-    changes = {"num_hidden_layers": 4, "num_local_experts": 8, "num_experts_per_tok": 3}
+    changes = {"num_hidden_layers": 6, "num_local_experts": 8, "num_experts_per_tok": 3}
     config = Config.from_dict(LLAMA | FAMILIES[family] | changes | {"sliding_window": 3})
     tensors = random_tensors(config)
     for name in filter(lambda name: "experts" in name and "weight" in name, tensors):
@@ -141,8 +148,15 @@ def test_experts_come_with_their_scales_though_more_are_chosen_than_there_are_sl
         tensors[name] = tensors[name] if recipe is None else vj.quantize(tensors[name], recipe)
     resident = vj.models.Decoder(config, tensors)
     experts, expected = tree_bytes(resident.blocks[0].mlp.experts), resident(IDS)
-    for short, away, blocks in [(0, 0, 0), (1, 2, 0), (3.25, 4, 0), (3.2501, 4, 3)]:
-        budget = resident.nbytes - short * experts
+    rest = tree_bytes(resident.blocks[0]) - experts
+    # The chosen three of eight exist twice, and their padding may take as much again.
+    least = resident.nbytes - 4.5 * experts + 6 * rest // 100
+    for budget, away, blocks in [
+        (resident.nbytes, 0, 0),
+        (resident.nbytes - experts, 3, 0),
+        (least, 6, 0),
+        (least - 1, 6, 4),
+    ]:
         model = vj.models.Decoder(config, tensors, memory_budget=budget)
         assert sum(on_host(block.mlp.experts) for block in model.blocks) == away
         assert sum(on_host(block.self_attn) for block in model.blocks) == blocks

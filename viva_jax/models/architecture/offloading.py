@@ -12,6 +12,10 @@ from viva_jax.models.architecture.layers import Block, offload
 from viva_jax.streaming.weights import IN_FLIGHT, is_offloaded, prefetched
 from viva_jax.weights.leaves import is_abstract, is_split, is_traced, tree_bytes
 
+# JAX's allocator hands out a whole gap if that is less than twice the size asked for. Weights that
+# pass through always land in gaps, and of those that stay, a few land in gaps that loading left.
+PASSING_PADDING, RESIDENT_PADDING = 1.0, 0.01
+
 
 class Sizes(NamedTuple):
     """The bytes of a block's experts, of those that one token chooses, and of all the rest."""
@@ -29,7 +33,8 @@ class Sizes(NamedTuple):
 class Split(NamedTuple):
     """The blocks from `first_experts` on have their experts on the host, and from `first` on all.
 
-    `device_bytes` counts the weights that stay, and room for those that pass through.
+    `device_bytes` counts the weights that stay and room for those that pass through. If any do,
+    it also counts the allocator's padding.
     """
 
     first_experts: int
@@ -49,7 +54,8 @@ def choose_split(blocks: Sequence[Sizes], fixed: int, budget: int) -> Split:
         # The chosen experts arrive one by one, and are copied into a stack.
         passing = 2 * max((b.chosen for b in blocks[first_experts:]), default=0)
         passing += sum(sorted(b.rest for b in blocks[first:])[-IN_FLIGHT:])
-        return Split(first_experts, first, fixed + held + passing)
+        padding = int(PASSING_PADDING * passing + RESIDENT_PADDING * held) if passing else 0
+        return Split(first_experts, first, fixed + held + passing + padding)
 
     count = len(blocks)
     splits = [split(n, count) for n in range(count, -1, -1)]
