@@ -129,7 +129,7 @@ def test_a_model_loads_onto_a_mesh_and_generates_the_same(tmp_path):
         texts = [vj.models.generate(m, [5, 9, 200], max_new_tokens=6) for m in (split, whole)]
         assert texts[0] == texts[1], texts
         network = loop.Network.of(split)
-        state = loop._start(network, [[5, 9, 200]], 6, sampling.make_sampler(), None)
+        state = loop._start(network, [[5, 9, 200]], 16, sampling.make_sampler(), None)
         # The smallest weight is k's, of 64 x 32.
         run_without_moving_weights(loop.decode_steps.__wrapped__, network, state, largest=1024)
     """

@@ -85,6 +85,14 @@ def test_generation_on_the_kernels(folder):
     assert_nearly_greedy(model, prompt, new)
 
 
+def test_a_short_prompt_through_several_blocks_at_a_time():
+    config = Config.from_dict(LLAMA | SMOLLM2 | {"num_hidden_layers": 5})
+    model = vj.models.Decoder(config, random_tensors(config, dtype=jnp.bfloat16))
+    prompt = list(range(100))
+    new = vj.models.generate(model, prompt, max_new_tokens=40, stop_tokens=())
+    assert_nearly_greedy(model, prompt, new)
+
+
 def test_a_model_on_the_host_runs_on_the_gpu_and_stays_on_the_host(folder):
     with jax.default_device(jax.devices("cpu")[0]):
         model = vj.models.load(folder)

@@ -11,6 +11,7 @@ from tests.models.families import logits_of, tiny
 from tests.models.tiny import reference_logits, write_model
 from viva_jax.models import Decoder, generate
 from viva_jax.models.generation import loop, prefill, sampling
+from viva_jax.weights.leaves import tree_bytes
 
 PROMPTS = [[5, 9, 200, 31, 7], [77]]
 
@@ -65,6 +66,31 @@ def test_the_gpus_loop_on_a_prompt_in_chunks_and_a_full_cache(model, monkeypatch
     new = generate(model, prompt, max_new_tokens=64)
     assert len(new) == 64  # 192 + 64 slots fill the cache, and 8 does not divide 63
     assert_greedy(model, prompt, new)
+
+
+def test_a_short_prompt_takes_like_blocks_together(tmp_path, monkeypatch):
+    model = Decoder(*write_model(tmp_path, num_hidden_layers=8), dtype="float32")
+    model.blocks[3].mlp.up_proj.backend = "xla"  # which sets this block apart
+    runs, begin = [], prefill.begin
+    for name in ("CPU_BLOCKS_PER_CALL", "GPU_BLOCKS_PER_CALL"):
+        monkeypatch.setattr(prefill, name, 2)
+    monkeypatch.setattr(prefill, "begin", lambda b, *rest: runs.append(len(b)) or begin(b, *rest))
+    assert_greedy(model, PROMPTS[0], generate(model, PROMPTS[0], max_new_tokens=14))
+    assert runs == [2, 1, 1, 2, 2]
+
+
+def test_a_short_prompts_caches_grow_only_after_its_first_token(model, monkeypatch):
+    events, resized = [], prefill._resized
+    monkeypatch.setattr(prefill, "_resized", lambda *a: events.append(a[1]) or resized(*a))
+    options = {"stop_tokens": (), "on_tokens": lambda *_: events.append("token")}
+    generate(model, PROMPTS[0], max_new_tokens=12, **options)
+    assert events[:3] == ["token", 128, "token"] and events.count(128) == 1
+
+
+def test_only_a_prompt_with_small_caches_is_short(model, monkeypatch):
+    network = loop.Network.of(model)
+    monkeypatch.setattr(prefill, "PLACED_BYTES", tree_bytes(network.empty_caches(1, 32)))
+    assert [prefill.is_short(network, [1] * n) for n in (1, 32, 33)] == [True, True, False]
 
 
 def test_prompts_that_are_prefilled_in_several_groups(model, monkeypatch):

@@ -14,7 +14,7 @@ from viva_jax.models.architecture.attention import Cursor, on_cpu
 from viva_jax.models.architecture.checks import NotFiniteError
 from viva_jax.models.architecture.decoder import Decoder
 from viva_jax.models.generation.network import Flat, Network, extend
-from viva_jax.models.generation.prefill import prefill, resized
+from viva_jax.models.generation.prefill import is_short, prefill, prefill_short, resize
 from viva_jax.models.generation.sampling import Sampler, sample
 from viva_jax.models.templates.conversation import shared_length
 from viva_jax.ops.attention.cache import Slots
@@ -70,15 +70,18 @@ def generate_tokens(
     if not rows or not count:
         return
     network = Network.of(model, cache_format)
-    state = _start(network, rows, count, sampler.after(rows, model.config.vocab_size), prefix)
+    capacity = _capacity(max(map(len, rows)) + count, prefix is not None)
+    state = _start(network, rows, capacity, sampler.after(rows, model.config.vocab_size), prefix)
     tokens = np.asarray(state.tokens)[:, None]
     advance: Advance = decode_step if _by_blocks(network) else decode_steps
     if model.config.rope_switch is not None:
         advance = _across_switch(advance, model.config.rope_switch, rows, tokens)
-    # The first token does not wait for the steps to compile. After it, one call runs ahead.
+    # The first token waits neither for room in the caches nor for the steps to compile.
+    # After it, one call runs ahead.
     waiting, made, ahead = [tokens], 1, 0
     while count > 0:
         while made < count and len(waiting) <= ahead:
+            resize(state.caches, capacity)
             state, tokens = advance(network, state)
             waiting.append(tokens)
             made += tokens.shape[1]
@@ -92,27 +95,35 @@ def generate_tokens(
         yield ready
 
 
+def _capacity(needed: int, growing: bool) -> int:
+    """A cache's slots. Steps past those `needed` may find it full, but their tokens go unread."""
+    if growing:  # each capacity is a program to compile, so it doubles as a conversation grows
+        return max(1 << (needed - 1).bit_length(), CACHE_MULTIPLE)
+    return needed + -needed % CACHE_MULTIPLE
+
+
 def _start(
     network: Network,
     rows: list[list[int]],
-    count: int,
+    capacity: int,
     sampler: Sampler,
     prefix: PrefixCache | None,
 ) -> State:
-    """Runs the prompts into caches with room for `count` more tokens, and picks the first."""
-    # Steps past `count` may find the cache full, but nobody reads their tokens.
-    needed, shared = max(map(len, rows)) + count, 0
-    if prefix is None:
-        caches = network.empty_caches(len(rows), needed + -needed % CACHE_MULTIPLE)
+    """Runs the prompts into caches, and picks the first tokens. `resize` them before a step."""
+    if prefix is not None:
+        caches, shared = _take_over(network, prefix, rows[0], capacity)
+        last = prefill(network, caches, {0: rows[0][shared:]}, shared)
+    elif len(rows) == 1 and is_short(network, rows[0]):
+        caches, last = prefill_short(network, rows[0], _by_blocks(network))
     else:
-        caches, shared = _take_over(network, prefix, rows[0], needed)
-    last = prefill(network, caches, {i: row[shared:] for i, row in enumerate(rows)}, shared)
+        caches = network.empty_caches(len(rows), capacity)
+        last = prefill(network, caches, dict(enumerate(rows)))
     lengths = jnp.asarray(np.array([*map(len, rows)], np.int32))
     return State(caches, lengths, *_next_tokens(network.output, last, sampler))
 
 
 def _take_over(
-    network: Network, prefix: PrefixCache, prompt: list[int], needed: int
+    network: Network, prefix: PrefixCache, prompt: list[int], capacity: int
 ) -> tuple[list[Slots], int]:
     """Caches for a prompt, and how many of its tokens they hold. `prefix` becomes the prompt's."""
     shared = shared_length(prefix.tokens[:-1], prompt[:-1])  # the last token gives the logits
@@ -122,13 +133,9 @@ def _take_over(
         shared = 0
     caches, prefix.layers = prefix.layers if shared else [], []
     prefix.tokens, prefix.cache_format = list(prompt), network.cache_format
-    # Each capacity is a program to compile, so it doubles as a conversation grows.
-    capacity = max(1 << (needed - 1).bit_length(), CACHE_MULTIPLE)
     if not shared:
         return network.empty_caches(1, capacity), 0
-    if caches[0].keys.shape[2] != capacity:
-        for index, cache in enumerate(caches):  # one at a time, to free each old one
-            caches[index] = resized(cache, capacity)
+    resize(caches, capacity)
     return caches, shared
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -60,14 +61,23 @@ class Network:
 
     @classmethod
     def of(cls, model: Decoder, cache_format: str | None = None) -> "Network":
-        embed, output = Flat.of(model.model.embed_tokens), Flat.of(model._output(reused=True))
-        blocks = list(map(Flat.of, model.blocks))
+        embed, blocks = Flat.of(model.model.embed_tokens), list(map(Flat.of, model.blocks))
+        output = Flat(lambda: jax.tree.flatten(model._output(reused=True)))
         places = tuple(map(places_to_fetch, model.blocks))
         return cls(embed, blocks, output, model.config, model.dtype, cache_format, places)
 
     def streamed(self, result: Callable[[], Any]) -> Iterator[Flat]:
         """Yields each block, ready to run; see `prefetched`."""
         return prefetched(self.blocks, self.places, result)
+
+    def runs(self, length: int, result: Callable[[], Any]) -> Iterator[list[Flat]]:
+        """Yields `length` blocks at a time where they are alike, and the others one by one.
+
+        So a kind of block has at most two programs. Blocks that are fetched need a `length` of 1.
+        """
+        for _, alike in itertools.groupby(self.streamed(result), lambda b: b.tree_flatten()[1]):
+            while run := list(itertools.islice(alike, length)):
+                yield from [run] if len(run) == length else ([block] for block in run)
 
     def embedded(self, ids: jax.Array | np.ndarray) -> jax.Array:
         return _embed(self.embed, ids, self.dtype)
@@ -82,11 +92,15 @@ class Network:
     jax.jit, static_argnums=(3, 4), compiler_options={"xla_gpu_enable_command_buffer": ""}
 )
 def begin(
-    block: Flat, x: jax.Array, cursor: Cursor, capacity: int, cache_format: str | None
-) -> tuple[jax.Array, Slots]:
-    """Takes the first tokens of their rows through a block, into a new cache."""
-    empty = _empty(block.module().config, len(x), capacity, x.dtype, cache_format)
-    return extend(block, x, empty, cursor)
+    blocks: list[Flat], x: jax.Array, cursor: Cursor, capacity: int, cache_format: str | None
+) -> tuple[jax.Array, list[Slots]]:
+    """Takes the first tokens of their rows through blocks, each into a new cache."""
+    caches = []
+    for block in blocks:
+        empty = _empty(block.module().config, len(x), capacity, x.dtype, cache_format)
+        x, cache = extend(block, x, empty, cursor)
+        caches.append(cache)
+    return x, caches
 
 
 @functools.partial(jax.jit, donate_argnums=2)

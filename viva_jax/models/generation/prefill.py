@@ -13,6 +13,7 @@ from jax import lax
 from viva_jax.models.architecture.attention import Cursor, on_cpu
 from viva_jax.models.generation.network import Network, begin, extend
 from viva_jax.ops.attention.cache import Slots
+from viva_jax.weights.leaves import tree_bytes
 from viva_jax.weights.sharding import split_like, whole_last_axis
 
 # A prompt runs in chunks of the last length, and the rest is padded to one of these. Each is a
@@ -23,6 +24,8 @@ GPU_CHUNKS = (*CPU_CHUNKS, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192)
 GROUP_TOKENS = 4096
 # Layers of a short prompt move to the batch's caches together: each call costs the host time.
 PLACED_BYTES = 2**27
+# The host takes longer to start a block's program than a GPU to run it on a short prompt.
+CPU_BLOCKS_PER_CALL, GPU_BLOCKS_PER_CALL = 1, 4
 
 
 class Group(NamedTuple):
@@ -103,28 +106,61 @@ def prefill(
         for layer, block in enumerate(network.streamed(xs.copy)):
             part = caches[layer]
             for index, cursor in enumerate(cursors):
+                x = xs[index]
                 if cursor.before is None:
-                    xs[index], part = begin(block, xs[index], cursor, span, network.cache_format)
+                    xs[index], [part] = begin([block], x, cursor, span, network.cache_format)
                 else:
-                    xs[index], part = extend(block, xs[index], part, cursor)
+                    xs[index], part = extend(block, x, part, cursor)
             parts.append(part)
             if len(parts) * 2 * part.keys.nbytes >= PLACED_BYTES or layer + 1 == len(caches):
                 own = slice(layer + 1 - len(parts), layer + 1)
                 caches[own], parts = parts if shared else _placed(caches[own], parts, rows), []
         for first, x in zip(edges[:-1], xs, strict=True):
-            last = _keep_last(last, rows, x, counts - 1 - first)
+            last = _keep_last(last, rows, x, counts - first)
     return last
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def resized(slots: Slots, capacity: int) -> Slots:
-    """A cache with more slots or fewer."""
+def is_short(network: Network, prompt: list[int]) -> bool:
+    """Whether a prompt is one chunk, whose caches are small enough to exist twice."""
+    config, chunks = network.config, chunk_lengths(len(prompt))
+    values = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    return len(chunks) == 1 and chunks[0] * values * network.dtype.itemsize <= PLACED_BYTES
 
-    def resize(array: jax.Array) -> jax.Array:
+
+def prefill_short(
+    network: Network, prompt: list[int], by_blocks: bool
+) -> tuple[list[Slots], jax.Array]:
+    """Runs one prompt that `is_short` in few calls, unless it has to go `by_blocks`.
+
+    Returns:
+        Caches that are as long as its chunk, and what `prefill` returns.
+    """
+    ((_, ids, counts),) = prompt_groups({0: prompt}, 1)
+    span = ids.shape[1]
+    cursor = Cursor(None, *jax.device_put((np.arange(span) < counts[:, None], counts)))
+    length = 1 if by_blocks else CPU_BLOCKS_PER_CALL if on_cpu() else GPU_BLOCKS_PER_CALL
+    x, caches = network.embedded(ids), []
+    for blocks in network.runs(length, lambda: x):  # noqa: B023
+        x, parts = begin(blocks, x, cursor, span, network.cache_format)
+        caches += parts
+    return caches, _last_token(x, cursor.totals)
+
+
+def resize(caches: list[Slots], capacity: int) -> None:
+    """Gives the caches in the list that many slots, a few at a time, to free the old ones."""
+    if caches[0].keys.shape[2] != capacity:
+        count = max(PLACED_BYTES // tree_bytes(caches[0]), 1)
+        for first in range(0, len(caches), count):
+            caches[first : first + count] = _resized(caches[first : first + count], capacity)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _resized(slots: list[Slots], capacity: int) -> list[Slots]:
+    def pad(array: jax.Array) -> jax.Array:
         edges = [(0, (axis == 2) * (capacity - size), 0) for axis, size in enumerate(array.shape)]
         return lax.pad(array, jnp.zeros((), array.dtype), edges)
 
-    return jax.tree.map(resize, slots)
+    return jax.tree.map(pad, slots)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -140,8 +176,13 @@ def _placed(slots: list[Slots], parts: list[Slots], rows: jax.Array) -> list[Slo
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _keep_last(last: jax.Array, rows: jax.Array, x: jax.Array, places: jax.Array) -> jax.Array:
-    """Takes each row's token at its place in this chunk, unless the row ended before it."""
-    wanted = jnp.arange(x.shape[1])[None] == places[:, None]
-    x = whole_last_axis(jnp.where(wanted[..., None], x, 0).sum(1, keepdims=True))
-    return split_like(last, x).at[jnp.where(places < 0, len(last), rows)].set(x, mode="drop")
+def _keep_last(last: jax.Array, rows: jax.Array, x: jax.Array, counts: jax.Array) -> jax.Array:
+    """Takes each row's last token from this chunk, unless the row ended before it."""
+    x = _last_token(x, counts)
+    return split_like(last, x).at[jnp.where(counts < 1, len(last), rows)].set(x, mode="drop")
+
+
+@jax.jit
+def _last_token(x: jax.Array, counts: jax.Array) -> jax.Array:
+    wanted = jnp.arange(x.shape[1])[None] == counts[:, None] - 1
+    return whole_last_axis(jnp.where(wanted[..., None], x, 0).sum(1, keepdims=True))
