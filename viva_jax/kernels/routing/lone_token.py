@@ -1,6 +1,6 @@
 """Routing one token in one launch, with its norm and its router's product (Hopper).
 
-The CTAs of one cluster split the router's inputs, and hand their sums to the first, which chooses.
+The CTAs of one cluster split the router's inputs, and send their sums to the first, which chooses.
 All rows are the same token, so they are written before anything is chosen.
 """
 
@@ -29,7 +29,8 @@ _MOST_LOADS = 16  # of the router, that a thread holds in registers
 class _Layout:
     """A thread takes eight experts of `loads` inputs, which lie `_CTAS * rows` apart.
 
-    Shared memory holds each CTA's scores, then those of this CTA's rows, then the normed token.
+    Shared memory holds each CTA's scores, those of this CTA's rows, the barrier that counts the
+    former as they arrive, and the normed token.
     """
 
     def __init__(self, p: RoutingProblem) -> None:
@@ -37,7 +38,8 @@ class _Layout:
         self.rows = min(_THREADS // self.lanes, 32)
         self.loads = ceil_div(p.width, _CTAS * self.rows)
         self.of_rows = 4 * p.experts * _CTAS
-        self.token = self.of_rows + 4 * p.experts * self.rows
+        self.barrier = self.of_rows + 4 * p.experts * self.rows
+        self.token = self.barrier + 16
         norm = {"norm_dtype": p.norm_dtype, "norm_eps": p.norm_eps}
         self.product = GemmProblem(1, p.width, p.experts, p.dtype, **norm)  # type: ignore[arg-type]
 
@@ -69,7 +71,6 @@ def launch_scoring(
 
 def _route(p: RoutingProblem, layout: _Layout, args: launch.Arguments) -> None:
     rank, thread, half = threads.cta_index(), threads.thread_index(), HALVES[p.dtype]
-    threads.arrive_cluster(release=False)  # the first CTA must run before others write to it
     row, piece = thread // layout.lanes, thread % layout.lanes
     inputs = [(rank + i * _CTAS) * layout.rows + row for i in range(layout.loads)]
     real = [(input < p.width) & (row < layout.rows) for input in inputs]
@@ -78,7 +79,14 @@ def _route(p: RoutingProblem, layout: _Layout, args: launch.Arguments) -> None:
         memory.load(advance(router, input, 2 * p.experts), 16, where=exists)
         for input, exists in zip(inputs, real, strict=True)
     ]
-    total, token = _bias(p, args), args.shared + layout.token
+    total, token, barrier = _bias(p, args), args.shared + layout.token, args.shared + layout.barrier
+    with when((rank + thread).equals(0)):
+        threads.init_barrier(barrier, 1)
+        threads.publish_barriers()
+        threads.arrive_expecting(barrier, 4 * p.experts * _CTAS)
+    threads.arrive_cluster(release=False)  # the first CTA must be ready before others send to it
+    counted = rank.equals(0) & (thread < p.experts)  # `_finish` writes only the chosen ones
+    memory.store(args.pointer("sizes") + thread * 4, [variable(0)], 4, counted)
     if p.norm_dtype:
         ResidentX(layout.product, args, token, _WARPS).finish()
         threads.sync_cta()
@@ -98,12 +106,12 @@ def _route(p: RoutingProblem, layout: _Layout, args: launch.Arguments) -> None:
     with when(thread < p.experts):
         total = _sum(p, args.shared + layout.of_rows + thread * 4, layout.rows, total)
         place = threads.in_cta(args.shared + (rank * p.experts + thread) * 4, 0)
-        memory.store(place, [total], 4, remote=True)
-    threads.arrive_cluster()
+        # A barrier of the cluster would take longer, as it fences all memory.
+        memory.send(place, total, threads.in_cta(barrier, 0))
     _write_rows(p, args, token)
-    threads.wait_cluster()
-    with when((rank + threads.warp_index()).equals(0)):
-        _finish(p, args)
+    threads.exit_where(rank + threads.warp_index() > 0)
+    threads.wait_barrier(barrier, 0)
+    _finish(p, args)
 
 
 def _bias(p: RoutingProblem, args: launch.Arguments) -> Value:
@@ -135,14 +143,8 @@ def _finish(p: RoutingProblem, args: launch.Arguments) -> None:
     lane, experts = threads.lane_index(), own_experts(p)
     places = (args.shared + select(e < p.experts, e, 0) * 4 for e in experts)
     expert, weight = choose(p, [_sum(p, place, _CTAS) for place in places])
-    chosen = [threads.shuffle(expert, i) for i in range(p.top_k)]
-
-    def count(conditions: list[Value]) -> Value:
-        return functools.reduce(operator.add, (select(holds, 1, 0) for holds in conditions))
-
-    position = count([other < expert for other in chosen])
+    earlier = (select(threads.shuffle(expert, i) < expert, 1, 0) for i in range(p.top_k))
+    position = functools.reduce(operator.add, earlier)
     for name, value in (("weights", weight), ("positions", position)):
         memory.store(args.pointer(name) + lane * 4, [value], 4, lane < p.top_k)
-    for own in experts:
-        size = count([other.equals(own) for other in chosen])
-        memory.store(args.pointer("sizes") + own * 4, [size], 4, own < p.experts)
+    memory.store(args.pointer("sizes") + expert * 4, [variable(1)], 4, lane < p.top_k)
