@@ -101,6 +101,7 @@ _ON_BITS = {
     "shfl.sync.idx": lambda a, lane, *_: _shuffle(a, lane & 31),
     "shfl.sync.bfly": lambda a, distance, *_: _shuffle(a, _lanes(a) ^ distance),
     "shfl.sync.up": lambda a, by, *_: _shuffle(a, _lanes(a) - by * (_lanes(a) >= by)),
+    "redux.sync.add": lambda a, _: _by_warp(a).sum(1).repeat(32),
     "redux.sync.max": lambda a, _: _by_warp(a).max(1).repeat(32),
     "vote.sync.ballot": lambda a, _: _by_warp(a << _lanes(a)).sum(1).repeat(32),
     "movmatrix.sync.aligned.m8n8.trans": _transpose,

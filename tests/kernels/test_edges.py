@@ -95,6 +95,14 @@ def test_uneven_experts_and_rows_that_belong_to_none(rows):
     check(trial, group_sizes=jnp.array([3, 2**31 - 1, 2**31 - 1, 1, 0, 3]))
 
 
+@pytest.mark.parametrize(
+    "sizes", [{127: 8}, {3: 2, 4: -5, 35: 3}, {}, {0: 3, 64: 2**31 - 1, 99: 1}]
+)
+def test_experts_whose_rows_fit_one_tile(sizes):
+    sizes = jnp.array([sizes.get(expert, 0) for expert in range(128)], jnp.int32)
+    check(Trial("int4", 8, 256, 264, experts=128, bias_dtype="float32"), group_sizes=sizes)
+
+
 def test_float16_sums_do_not_overflow_before_their_scale():
     w = vj.quantize(jnp.full((256, 16), 0.075, jnp.float16), "int4")
     expected = 256 * 200 * float(vj.decompress(w, jnp.float32)[0, 0])

@@ -13,7 +13,7 @@ import pytest
 
 from tests.kernels import simulator
 from tests.kernels.offline import GPUS
-from viva_jax.kernels.checks.trial import failure
+from viva_jax.kernels.checks.trial import Trial, failure, reference, worst_error
 from viva_jax.kernels.checks.variants import variants
 from viva_jax.kernels.gemm.launch import launch_gemm
 from viva_jax.kernels.gemm.sm80 import Sm80Config
@@ -32,6 +32,26 @@ def test_a_variant_matches_the_reference(monkeypatch, name):
     monkeypatch.setattr(launch, "run", simulator.run)
     trial, config = VARIANTS[name]
     assert failure(trial, functools.partial(launch_gemm, trial.problem, config, H100)) is None
+
+
+@pytest.mark.parametrize(
+    ("experts", "sizes"),
+    [
+        (128, dict.fromkeys([0, 5, 31, 32, 63, 64, 126, 127], 1)),
+        (40, {3: 2, 4: -5, 35: 3}),  # three rows belong to none
+        (32, {}),
+        (5, {0: 3, 2: 2**31 - 1, 3: 2**31 - 1, 4: 1}),
+        (2, {0: 1, 1: 1}),
+    ],
+)
+def test_rows_that_fit_one_tile_find_their_experts(monkeypatch, experts, sizes):
+    monkeypatch.setattr(launch, "run", simulator.run)
+    trial = Trial("int4", 8, 256, 48, experts=experts, bias_dtype="float32")
+    sizes = jnp.array([sizes.get(expert, 0) for expert in range(experts)], jnp.int32)
+    operands = jax.jit(trial.operands)(jax.random.PRNGKey(0))._replace(group_sizes=sizes)
+    config = Sm80Config(8, 16, 64, warps_n=1, warps_k=4, stages=2)
+    y = launch_gemm(trial.problem, config, H100, operands)
+    assert worst_error(y, *reference(trial, operands)) <= 1
 
 
 def exchange(args, sync):

@@ -81,6 +81,8 @@ def _ends(gpu: Gpu) -> Iterator[tuple[str, Trial, Config]]:
     for name, experts in (("a weight", None), ("experts", 5)):
         fetching = Trial("int4+2:4", 7, 1152, 400, experts=experts, prefetches=True)
         yield f"prefetching {name}", fetching, dataclasses.replace(streaming, split_k=1)
+    few = Trial("int4", 8, 1152, 200, weights=2, experts=70, bias_dtype="float32")
+    yield "few rows of experts", few, streaming
     added = Trial("w8a8", 7, 896, 203, out_dtype="float32", residual_dtype="float32")
     yield "residual, one slice", added, Sm80Config(8, 128, 64, warps_n=4, warps_k=1, stages=2)
 

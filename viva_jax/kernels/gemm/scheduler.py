@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 
-from viva_jax.kernels.gemm.problem import GemmProblem, ceil_div, round_up
+from viva_jax.kernels.gemm.problem import GemmProblem, round_up
 from viva_jax.kernels.ptx import memory, threads
 from viva_jax.kernels.ptx.launch import Arguments
 from viva_jax.kernels.ptx.program import Int, Value, maximum, minimum, select, variable, when
@@ -70,7 +70,7 @@ class TileScheduler:
         self._row_tiles: Int = problem.row_tiles(tile_m)
         if problem.experts is not None:
             with when(threads.warp_index().equals(0)):
-                self._tabulate(args.pointer("group_sizes"), problem.experts)
+                self._tabulate(args)
             threads.sync_cta()
             self._row_tiles = threads.shuffle(self._before(_entries(problem))[1], 0)
         self.count = self._row_tiles * columns + halved
@@ -115,15 +115,11 @@ class TileScheduler:
     def _before(self, expert: Int) -> list[Value]:
         return memory.load(self._table + expert * 8, 8)
 
-    def _tabulate(self, group_sizes: Value, experts: int) -> None:
-        rows, each = self._problem.tokens, ceil_div(experts + 1, 32)
+    def _tabulate(self, args: Arguments) -> None:
+        rows, each = self._problem.tokens, _entries(self._problem) // 32
         first = threads.lane_index() * each
-        sizes = []
-        for i in range(each):
-            exists = first + i < experts
-            (size,) = memory.load(group_sizes + (first + i) * 4, where=exists)
-            # One more group takes all rows that are left.
-            sizes.append(select(exists, minimum(maximum(size, 0), rows), rows))
+        # One more group takes all rows that are left.
+        sizes = [_group_size(self._problem, args, first + i, rows) for i in range(each)]
         row_ends = _running_sums(sizes, rows)
         tiles = [
             (end - start + (self._tile_m - 1)) // self._tile_m
@@ -131,6 +127,36 @@ class TileScheduler:
         ]
         for i, entry in enumerate(zip(row_ends, _running_sums(tiles, rows), strict=True)):
             memory.store(self._table + (first + i) * 8, entry, 8, None if i else first.equals(0))
+
+
+def few_rows_work(problem: GemmProblem, args: Arguments, index: Value, columns: int) -> WorkTile:
+    """A tile of a grouped GEMM whose rows all fit one tile; it has no rows if there is none left.
+
+    Row tile `i` is then the `i`th group that has rows, which each warp finds by voting. Every load
+    of a weight waits for this, so it does without a `TileScheduler`'s table and barrier.
+    """
+    assert problem.experts is not None
+    rows, lane, skipped = problem.tokens, threads.lane_index(), index // columns
+    sizes = [_group_size(problem, args, lane + i, 0) for i in range(0, problem.experts, 32)]
+    first_row, own_rows, expert = (variable(0) for _ in range(3))
+    for size in sizes:  # `skipped` counts the groups with rows that are yet to be passed
+        so_far = threads.count_lanes(size > 0, among=threads.lanes_so_far())
+        first_row += select(so_far <= skipped, size, 0)
+        expert += select(so_far <= skipped, 1, 0)
+        own_rows += select(so_far.equals(skipped + 1), size, 0)
+        skipped -= threads.count_lanes(size > 0)
+    first_row, own_rows, expert = map(threads.warp_total, (first_row, own_rows, expert))
+    # The tile after the last expert's takes all rows that are left.
+    end_row = select(skipped.equals(0), rows, minimum(first_row + own_rows, rows))
+    return WorkTile(first_row, end_row, index % columns, expert, expert < problem.experts)
+
+
+def _group_size(problem: GemmProblem, args: Arguments, group: Value, otherwise: int) -> Value:
+    """The rows of an expert, if there is one of that number."""
+    assert problem.experts is not None
+    exists, rows = group < problem.experts, problem.tokens
+    (size,) = memory.load(args.pointer("group_sizes") + group * 4, where=exists)
+    return select(exists, minimum(maximum(size, 0), rows), otherwise)
 
 
 def _running_sums(values: list[Value], limit: int) -> list[Value]:

@@ -189,12 +189,7 @@ class Sm80Gemm:
     def __call__(self, args: Arguments) -> None:
         p, cfg = self.problem, self.config
         index, rank = threads.cta_index() // cfg.split_k, threads.cta_index() % cfg.split_k
-        tiles = TileScheduler(
-            p, args, args.shared + self._table_end, cfg.tile_m, self._columns, cfg.raster_group
-        )
-        if p.experts is not None:
-            threads.exit_where(index >= tiles.count)
-        work = tiles.work(index)
+        work, tiles = self._schedule(args, index)
         if self._whole_rows and p.tokens % cfg.tile_m:  # as `_first_tile` does for the outputs
             work = dataclasses.replace(
                 work, first_row=minimum(work.first_row, p.tokens - cfg.tile_m)
@@ -274,12 +269,26 @@ class Sm80Gemm:
             expert = minimum(work.expert, (p.experts or 1) - 1)
             prefetch(args, p.prefetch, work.column, self._columns, expert)
         elif p.prefetch:
-            prefetch(args, p.prefetch, threads.cta_index(), tiles.count * cfg.split_k)
+            prefetch(args, p.prefetch, threads.cta_index(), tiles * cfg.split_k)
         if resident and p.rounds_x:
             scales = [resident.scale(column) for column in range(2)]
             for fragment in (fragment for tile in acc for fragment in tile[0]):
                 fragment[:] = [multiply(sum, scales[i % 2]) for i, sum in enumerate(fragment)]
         finish(acc)
+
+    def _schedule(self, args: Arguments, index: Value) -> tuple[WorkTile, Int]:
+        """The CTA's tile, and at most how many there are. A CTA that has none exits."""
+        p, cfg = self.problem, self.config
+        if p.experts is not None and p.tokens <= cfg.tile_m:
+            work = scheduler.few_rows_work(p, args, index, self._columns)
+            threads.exit_where(work.first_row >= work.end_row)
+            return work, p.row_tiles(cfg.tile_m) * self._columns
+        tiles = TileScheduler(
+            p, args, args.shared + self._table_end, cfg.tile_m, self._columns, cfg.raster_group
+        )
+        if p.experts is not None:
+            threads.exit_where(index >= tiles.count)
+        return tiles.work(index), tiles.count
 
     def _first_tile(self, work: WorkTile, member: Int) -> Value:
         """At the weight's edge a warp steps back, repeating some outputs instead of masking."""

@@ -73,8 +73,20 @@ def transpose(pairs: Value) -> Value:
     return op("movmatrix.sync.aligned.m8n8.trans.b16", pairs)
 
 
-def count_lanes(condition: Value) -> Value:
-    return op("popc.b32", op("vote.sync.ballot.b32", condition, -1))
+def count_lanes(condition: Value, among: Value | None = None) -> Value:
+    """In how many lanes it holds: of all, or of those whose bits are set in `among`."""
+    lanes = op("vote.sync.ballot.b32", condition, -1)
+    return op("popc.b32", lanes if among is None else lanes & among)
+
+
+def lanes_so_far() -> Value:
+    """A bit for this lane, and for each before it."""
+    return op("shl.b32", 2, lane_index()) - 1
+
+
+def warp_total(value: Value) -> Value:
+    """The sum of the lanes' integers."""
+    return op("redux.sync.add.u32", value, -1)
 
 
 def warp_maximum(value: Value) -> Value:
