@@ -226,8 +226,8 @@ def test_a_prompt_lowers_to_cudnn_where_that_serves(h100, monkeypatch):
     assert on_cudnn(window=5, token_mask=MASK, cache=cache, fresh=True)
     assert on_cudnn([x[:, None] for x in half], functools.partial(jax.vmap, in_axes=1))
     assert not on_cudnn(wrap=lambda f: lambda *qkv: jax.jvp(f, qkv, qkv)[1])
-    gradient = jax.grad(lambda *qkv: vj.attention(*qkv, token_mask=MASK).sum())
-    assert "fmhaSoftmaxBackward" in lowered_for_cuda(gradient, *half)
+    gradient = jax.grad(lambda *qkv: vj.attention(*qkv, token_mask=MASK[:, 1:]).sum())
+    assert "fmhaSoftmaxBackward" in lowered_for_cuda(gradient, *(x[:, 1:] for x in half))
     assert not any([on_cudnn(QKV), on_cudnn(soft_cap=1), on_cudnn(sinks=normal(HEADS))])
     assert not on_cudnn([x[..., :4] for x in half])
 

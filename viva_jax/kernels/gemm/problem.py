@@ -183,11 +183,6 @@ class GemmProblem:
         return self.encoding is not None and self.encoding.layout.folded
 
     @property
-    def sub_nibble(self) -> bool:
-        """Whether a code has under four bits, so that a step moves few bytes for its work."""
-        return self.encoding is not None and self.encoding.layout.bits < 4
-
-    @property
     def input_format(self) -> str | None:
         return None if self.encoding is None or self.transposed else self.encoding.input_format
 

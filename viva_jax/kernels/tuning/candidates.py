@@ -60,7 +60,6 @@ def _deepest(problem: GemmProblem, config: T, shared_bytes: int) -> T | None:
 
 def _streaming(p: GemmProblem, gpu: Gpu) -> Iterator[Config | None]:
     """Few tokens: slices split the inputs, and the outputs are dealt evenly to the SMs."""
-    depths, largest_step = ((2, 3, 4, 6), 16) if p.sub_nibble else ((2, 3, 4), 8)
     for tile_m, (warps_n, warps_k), split_k, per_sm in itertools.product(
         _token_tiles(p, (8, 16, 32))[-1 if p.experts is None else -3 :],
         ((1, 4), (1, 8), (1, 16), (2, 4), (2, 8), (4, 2), (4, 4)),
@@ -80,10 +79,9 @@ def _streaming(p: GemmProblem, gpu: Gpu) -> Iterator[Config | None]:
             if most < 4:
                 continue
             tiles = 4
-        for k_blocks, stages in itertools.product((1, 2, 4), depths):
+        for k_blocks, stages in itertools.product((1, 2, 4), (2, 3, 4)):
             if k_blocks == 1 or (
-                k_blocks * tiles * p.weights <= largest_step
-                and p.k_blocks >= 4 * k_blocks * warps_k
+                k_blocks * tiles * p.weights <= 8 and p.k_blocks >= 4 * k_blocks * warps_k
             ):
                 config = Sm80Config(
                     tile_m,

@@ -47,7 +47,9 @@ def family(problem: GemmProblem, config: Config) -> str:
     """Which constants apply."""
     if problem.encoding is None and not problem.promotes:
         return config.name
-    kind = "promoting" if problem.promotes else "transposed" if problem.transposed else ""
+    # Under four bits, instructions bind sooner than memory.
+    kind = "narrow" if problem.encoding and problem.encoding.layout.bits < 4 else ""
+    kind = "promoting" if problem.promotes else "transposed" if problem.transposed else kind
     return own if (own := f"{kind} {config.name}") in CONSTANTS else config.name
 
 

@@ -16,6 +16,7 @@ from viva_jax.ops.attention.operands import Operands, Options
 from viva_jax.ops.rules import twins
 from viva_jax.ops.rules.sharding import has_mesh
 from viva_jax.ops.trials import mismatch, passed
+from viva_jax.weights.parts import pad_to
 
 # Fewer tokens have so few scores that a plan of cuDNN's is not worth its time to build.
 FEWEST_TOKENS = 128
@@ -94,14 +95,15 @@ def _flash(
     if padded:  # at the end of its row, no token sees padding
         order = jnp.argsort(positions < 0, stable=True)
         heads = [take(x, order) for x in heads]
-    window = _window(options, q.shape[3])
+    length, window = q.shape[3], _window(options, q.shape[3])
+    # JAX refuses the backward pass an odd length.
     y = jax.nn.dot_product_attention(
-        *heads,
+        *(pad_to(x, 1, 2) for x in heads),
         scale=options.scale,
         is_causal=True,
         local_window_size=None if window is None else (window - 1, 0),
         implementation="cudnn",
-    )
+    )[:, :length]
     if padded:
         y = jnp.where(positions[..., None, None] < 0, 0, take(y, jnp.maximum(positions, 0)))
     return y.swapaxes(1, 2).reshape(q.shape)
