@@ -1,11 +1,11 @@
 """What distillation wins back, and what a step of it costs at Llama-3-8B's size. For a GPU.
 
     python benchmarks/recovery.py table valid.txt test.txt
-    python benchmarks/recovery.py table valid.txt test.txt --model BIGGER --recipe int2 --rate 2
+    python benchmarks/recovery.py table valid.txt test.txt --recipe int2 --rate 1 --rate 2
     python benchmarks/recovery.py step
 
 `table` calibrates by "best" as `accuracy.py` does, and distills once at each rate. The rate is
-chosen on 16 windows of the first file that calibration did not see, and only the chosen model meets
+chosen on 32 windows of the first file that calibration did not see, and only the chosen model meets
 the second file. `step` trains the scales of random int4 weights; `--toy` tries it on any device.
 """
 
@@ -28,7 +28,16 @@ from viva_jax.progress import quiet
 from viva_jax.weights.recipe import as_recipe
 
 RECIPES = ("int4", "int3", "int2", "2:4", "int4+2:4")
-CALIBRATING, VALIDATING, HELD_OUT = slice(32), slice(48, 64), 32  # windows
+CALIBRATING, VALIDATING, HELD_OUT = slice(32), slice(48, 80), 32  # windows
+
+
+def timed_distill(*arguments, **options):
+    """The model, and the seconds of a median step."""
+    times = []
+    model = vj.models.distill(
+        *arguments, sample=False, progress=lambda *_: times.append(time.perf_counter()), **options
+    )
+    return model, statistics.median(np.diff(times))
 
 
 def table(args):
@@ -44,43 +53,32 @@ def table(args):
     text = continued_windows(vj.models.load(args.model), valid[CALIBRATING], count, *alone)
     print(f"Wrote {text.size:,} tokens in {time.perf_counter() - start:.0f} s")
     print(f"{args.model} scores {vj.models.perplexity(original, test):.2f}\n")
-    print("| Recipe | `best` | Distilled | Rate | Seconds | On the validation text, by rate |")
-    print("|---|--:|--:|--:|--:|---|", flush=True)
+    print("| Recipe | `best` | Distilled | Seconds of steps | On the validation text, by rate |")
+    print("|---|--:|--:|--:|---|", flush=True)
     for name in args.recipe or RECIPES:
         recipe = as_recipe(name)
         recipe = dataclasses.replace(recipe, group_size=recipe.format and 64, method="best")
         small = vj.models.calibrate(original, {"model.layers.*": recipe}, valid[CALIBRATING])
-        runs = []
-        for rate in args.rate or (1, 2, 4):
-            start = time.perf_counter()
-            options = {"tokens": args.tokens, "train": args.train, "rate": rate, "sample": False}
-            model = jax.block_until_ready(vj.models.distill(small, original, text, **options))
-            seconds = time.perf_counter() - start
-            runs.append((vj.models.perplexity(model, valid[VALIDATING]), rate, seconds, model))
-        _, rate, seconds, model = min(runs, key=lambda run: run[0])
+        runs, curves = [], []
+        for rate in args.rate or [1]:
+            options = {"tokens": args.tokens, "train": args.train, "report": curves.append}
+            model, seconds = timed_distill(small, original, text, rate=rate, **options)
+            runs.append((vj.models.perplexity(model, valid[VALIDATING]), rate, model))
+        model = min(runs, key=lambda run: run[0])[2]
         before, after = (vj.models.perplexity(one, test) for one in (small, model))
         tried = ", ".join(f"{run[1]:g}: {run[0]:.2f}" for run in runs)
-        row = f"`{name}` | {before:.2f} | {after:.2f} | {rate:g} | {seconds:.0f} | {tried}"
-        print(f"| {row} |", flush=True)
+        row = f"{before:.2f} | {after:.2f} | {seconds * len(curves[0].losses):.0f} | {tried}"
+        print(f"| `{name}` | {row} |", flush=True)
 
 
 def step(args):
     config = dataclasses.replace(LLAMA_3_8B, **(TOY if args.toy else {}))
-    shape, times = (args.batch_size * 5, 32 if args.toy else 512), []
+    shape = args.batch_size * 5, 32 if args.toy else 512
     windows = np.random.default_rng(0).integers(0, config.vocab_size, shape)
     warnings.filterwarnings("ignore", ".*the training was dropped")  # the weights are random
-    vj.models.distill(
-        build(config, "int4"),
-        build(config, None),
-        windows,
-        tokens=windows.size,
-        train="scales",
-        batch_size=args.batch_size,
-        sample=False,
-        progress=lambda *_: times.append(time.perf_counter()),
-        report=print,
-    )
-    seconds = statistics.median(np.diff(times))
+    options = {"tokens": windows.size, "train": "scales", "batch_size": args.batch_size}
+    models = build(config, "int4"), build(config, None)
+    _, seconds = timed_distill(*models, windows, report=print, **options)
     print(f"A step of {args.batch_size} x {shape[1]} tokens takes {seconds:.2f} s")
     if peak := (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use"):
         print(f"The device held at most {peak / 2**30:.1f} GiB")
@@ -94,8 +92,8 @@ def main():
     command.add_argument("test", type=Path, help="the text to report on")
     command.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     command.add_argument("--recipe", action="append", help=f"by default {', '.join(RECIPES)}")
-    command.add_argument("--rate", action="append", type=float, help="by default 1, 2 and 4")
-    command.add_argument("--tokens", type=int, default=2**23)
+    command.add_argument("--rate", action="append", type=float, help="by default 1")
+    command.add_argument("--tokens", type=int, default=2**24)
     command.add_argument("--train", default="all", choices=("all", "scales"))
     command.add_argument("--window-size", type=int, default=512)
     (command := commands.add_parser("step")).set_defaults(run=step)

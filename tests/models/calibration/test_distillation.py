@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,8 @@ from tests.models.calibration.square import (
 )
 from tests.models.families import logits_of, tiny
 from tests.ops.test_devices import free_address, outputs, start
+from viva_jax.models.calibration.distillation import step as step_module
+from viva_jax.models.calibration.distillation import text as text_module
 from viva_jax.models.calibration.distillation import training
 from viva_jax.models.calibration.distillation.settings import Settings
 from viva_jax.models.calibration.distillation.stacks import repeats
@@ -161,6 +164,25 @@ def test_continued_windows_start_with_given_text_and_go_on_with_new(count, lengt
     assert new.shape == (count, length)
     counts_up = np.diff(new[0]) % 64 == 1
     assert counts_up[:7].all() and (length == 1 or counts_up[8:256].mean() < 0.5)
+
+
+def test_later_text_is_steered_away_from_tokens_that_the_given_one_lacks():
+    given = np.random.default_rng(0).integers(0, 32, (64, 32))
+    alone = read_mesh(None, ()), Journal(None), lambda *_: None
+    with mock.patch.multiple(text_module, CPU_PASSAGES=64, MOST_PASSAGES=64):
+        first, second = np.split(continued_windows(original(), given, 128, *alone)[:, 8:], 2)
+    assert np.mean(second >= 32) < 0.4 * np.mean(first >= 32)
+    assert len(np.unique(second)) > 32
+
+
+def test_the_streams_change_the_training_but_not_what_is_reported(monkeypatch):
+    options, curves = OPTIONS | {"tokens": 2 * 4 * 32, "rate": 1, "sample": False}, []
+    for weight in (step_module.STREAM_WEIGHT, 0):
+        monkeypatch.setattr(step_module, "STREAM_WEIGHT", weight)
+        step_module.step.clear_cache()
+        vj.models.distill(student(), original(), WINDOWS, **options, report=curves.append)
+    step_module.step.clear_cache()
+    assert curves[0].losses[0] == curves[1].losses[0] and curves[0].after != curves[1].after
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the two hosts compute on CPUs")

@@ -178,6 +178,17 @@ def inverse_rms(x: jax.Array, axis: int | tuple[int, ...] = -1) -> jax.Array:
     return jnp.where(mean_square > 0, lax.rsqrt(mean_square), 0)
 
 
+@jax.jit
+def distance(x: jax.Array, target: jax.Array) -> jax.Array:
+    """The sum of squared errors in a residual stream `[windows, length, hidden]`.
+
+    Each is scaled by its token's RMS and its channel's in the window, so that no few decide all.
+    """
+    target = target.astype(jnp.float32)
+    by_token = inverse_rms(target)
+    return jnp.sum(((x - target) * by_token) ** 2 * inverse_rms(target * by_token, 1))
+
+
 def forward(config: Config, weights: Weights, x: jax.Array) -> jax.Array:
     """The block on float32 `x [batch, length, hidden]`, with dense weights; differentiable."""
     matmul, attention = (functools.partial(f, config) for f in (stage_matmul, causal_attention))

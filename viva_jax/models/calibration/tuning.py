@@ -22,8 +22,8 @@ from viva_jax.models.architecture.config import (
 from viva_jax.models.calibration.block import (
     Streams,
     dequantized,
+    distance,
     forward,
-    inverse_rms,
     run_windows,
 )
 from viva_jax.weights.parts import Parts, matrix_values, pack, unpack
@@ -76,7 +76,7 @@ def tune_block(
     epochs = EPOCHS_FOR_VALUES if has_values else EPOCHS_FOR_SCALES
     tuned = _train(config, free, frozen, x, untuned.original, epochs * len(x))
     outputs = run_windows(config, dequantized({**weights, **tuned}), x)
-    if _distance(outputs, untuned.original) < _distance(untuned.compressed, untuned.original):
+    if distance(outputs, untuned.original) < distance(untuned.compressed, untuned.original):
         return tuned, untuned._replace(compressed=outputs)
     return {}, untuned
 
@@ -89,21 +89,13 @@ def _train(
 
     def loss(free: Weights, index: jax.Array) -> jax.Array:
         current = {**frozen, **_values(first.fixed, free)}
-        return _distance(forward(config, current, x[index][None]), target[index][None])
+        return distance(forward(config, current, x[index][None]), target[index][None])
 
     def step(index: jax.Array, trainee: Trainee) -> Trainee:
         gradients = jax.grad(loss)(trainee.free, index % len(x))
         return _adam_step(trainee._replace(fixed=first.fixed), gradients, RATES, steps)
 
     return _finish(lax.fori_loop(0, steps, step, first))
-
-
-@jax.jit
-def _distance(y: jax.Array, target: jax.Array) -> jax.Array:
-    """Squared errors by their token's RMS, and by their channel's, so that no few decide all."""
-    by_token = inverse_rms(target)
-    by_channel = inverse_rms(target * by_token, (0, 1))
-    return jnp.sum(((y - target) * by_token) ** 2 * by_channel)
 
 
 @jax.jit

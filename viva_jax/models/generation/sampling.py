@@ -20,6 +20,7 @@ class Sampler(NamedTuple):
     """How to pick a token. An option is None where it does nothing, so that its work is skipped.
 
     `seen` is bool `[batch, vocabulary]`: the tokens so far, to which `penalty` applies.
+    `bias [1, vocabulary]` is added to the logits first.
     """
 
     key: jax.Array
@@ -29,6 +30,7 @@ class Sampler(NamedTuple):
     min_p: jax.Array | None
     penalty: jax.Array | None
     seen: jax.Array | None = None
+    bias: jax.Array | None = None
 
     def after(self, prompts: list[list[int]], vocab_size: int) -> "Sampler":
         """The sampler for what follows these prompts."""
@@ -82,6 +84,8 @@ def sample(logits: jax.Array, sampler: Sampler) -> tuple[jax.Array, Sampler]:
     The order is that of transformers: the penalty, the temperature, top-k, top-p, min-p.
     """
     finite = jnp.isfinite(logits.max(-1))
+    if sampler.bias is not None:
+        logits += sampler.bias
     if sampler.seen is not None and sampler.penalty is not None:
         lowered = jnp.where(logits < 0, logits * sampler.penalty, logits / sampler.penalty)
         logits = jnp.where(sampler.seen, lowered.clip(FLOAT32.min, FLOAT32.max), logits)

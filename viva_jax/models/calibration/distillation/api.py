@@ -42,7 +42,7 @@ def distill(
 ) -> Decoder:
     """Returns a copy of a compressed decoder, trained to predict as its original does.
 
-    The loss is the KL divergence, on text that the original writes. Encodings and sizes stay. If a
+    It lowers the KL divergence, on text that the original writes. Encodings and sizes stay. If a
     held-out batch shows no gain, the copy is untrained, and a warning says so.
 
     Args:
@@ -51,7 +51,7 @@ def distill(
         windows: Token ids `[windows, length]`, whose pieces the original continues. By default
             it samples these too.
         tokens: The budget, which is rounded up to whole batches. By default 256 windows on a CPU,
-            and elsewhere from 8.4 million tokens for a small model to one million for a large one.
+            and elsewhere from 16.8 million tokens for a small model to one million for a large one.
         train: "all" for codes, scales and norms, at 18 bytes a weight with the original. "scales"
             leaves the codes compressed. By default it is "all" where the devices have room, and
             the budget is long enough for a code to change.

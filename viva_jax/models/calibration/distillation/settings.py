@@ -20,10 +20,10 @@ from viva_jax.weights.weight import CompressedWeight
 MODES = ("all", "scales")
 CPU_WINDOWS = 256
 # An accelerator's default budget keeps tokens times weights at this, within bounds.
-WORK, FEWEST_TOKENS, MOST_TOKENS = 2**51, 2**20, 2**23
+WORK, FEWEST_TOKENS, MOST_TOKENS = 2**51, 2**20, 2**24
 # A batch grows with the budget once there are this many steps, up to a full one.
 STEPS, FULL_BATCH = 400, 2**14
-RATES = Rates(codes=0.01, scales=0.002)  # for a full batch
+RATES = Rates(codes=0.008, scales=0.0015)  # for a full batch
 # An offset, its gradient, two moments and the teacher's weight; and their share of a device.
 BYTES_PER_CODE, MEMORY_SHARE = 18, 0.5
 

@@ -2,6 +2,9 @@
 
 Each device takes its share of the windows through scans over the blocks. A block's dense weights
 and activations exist only while it runs, and are made again for the backward pass.
+
+The loss is the KL divergence, and at first also the distances between the two residual streams.
+A token's distribution tells of only a few directions, and so gives a noisy gradient by itself.
 """
 
 import functools
@@ -17,6 +20,7 @@ from viva_jax.calibration.matmul import bf16_matmul, rounded_matmul
 from viva_jax.models.architecture.attention import causal_attention, on_cpu
 from viva_jax.models.architecture.block import Weights, block, finish_logits, normalize, unfused
 from viva_jax.models.architecture.config import NORM, Config
+from viva_jax.models.calibration.block import distance
 from viva_jax.models.calibration.distillation.stacks import STACKED, Stack
 from viva_jax.models.calibration.distillation.trainable import Rates, dense_weights
 from viva_jax.models.calibration.mesh import AXIS, SPLIT, WHOLE
@@ -27,6 +31,8 @@ from viva_jax.weights.weight import CompressedWeight
 # Gradients by offsets are tiny, and the usual epsilon would hold them back.
 ADAM = optax.scale_by_adam(b2=0.95, eps=1e-15)
 MOST_LOGIT_ROWS = 2048
+# How much the streams count beside the divergence, at full pace.
+STREAM_WEIGHT = 2.0
 
 # For each stack, the configs of a turn's blocks. The last stack is the final norm, as a block.
 Plan = tuple[tuple[Config, ...], ...]
@@ -76,35 +82,53 @@ def _on_device(
     plan: Plan, state: State, models: tuple[Model, Model], ids: Any, rates: Rates, schedule: Any
 ) -> tuple[State, jax.Array]:
     (teacher, student), (done, pace) = models, schedule
-    target = _hidden(plan, teacher, ids, rates, [None] * len(plan))
-    x, pullback = jax.vjp(functools.partial(_hidden, plan, student, ids, rates), state.offsets)
+    nothing = [None] * len(plan)
+    target, streams = _hidden(plan, teacher, ids, rates, nothing, nothing)
+    run = functools.partial(_hidden, plan, student, ids, rates, streams)
+    (x, distances), pullback = jax.vjp(run, state.offsets)
     loss, dx = _divergence(plan[-1][0], (teacher.head, student.head), target, x)
     tokens = ids.size * lax.axis_size(AXIS)
-    (gradients,) = pullback(dx / tokens)
+    loss, distances = lax.psum((loss / tokens, distances), AXIS)
+    (gradients,) = pullback((dx / tokens, _shares(STREAM_WEIGHT * pace * loss, distances)))
     moments: Any = optax.ScaleByAdamState(done, state.first, state.second)
     directions, moments = ADAM.update(gradients, moments)
     offsets = jax.tree.map(lambda a, d: a - pace * d, state.offsets, directions)
-    return State(offsets, moments.mu, moments.nu), lax.psum(loss, AXIS) / tokens
+    return State(offsets, moments.mu, moments.nu), loss
 
 
-def _hidden(plan: Plan, model: Model, ids: jax.Array, rates: Rates, offsets: Any) -> jax.Array:
-    """What the head takes, as float32 `[windows, length, hidden]`."""
+def _shares(total: jax.Array, distances: list[jax.Array]) -> list[jax.Array]:
+    """The factors that make each distance an equal part of `total`, unless it is next to none."""
+    every = jnp.concatenate(distances)
+    least = every.mean() / 100 + jnp.finfo(jnp.float32).tiny
+    return [total / len(every) / (own + least) for own in distances]
 
-    def turn(configs: tuple[Config, ...], x: jax.Array, rows: Any) -> tuple[jax.Array, None]:
-        blocks = rows[0].gathered()
-        moves = [{}] * len(blocks) if rows[1] is None else rows[1].gathered()
+
+def _hidden(
+    plan: Plan, model: Model, ids: jax.Array, rates: Rates, streams: Any, offsets: Any
+) -> tuple[jax.Array, list[jax.Array]]:
+    """What the head takes, as float32 `[windows, length, hidden]`, and a record for each stack.
+
+    That holds the stream ahead of each turn, or its distance from the one in `streams`.
+    """
+
+    def turn(configs: tuple[Config, ...], x: jax.Array, rows: Any) -> tuple[jax.Array, jax.Array]:
+        blocks, stream, moves = rows[0].gathered(), *rows[1:]
+        record = x.astype(jnp.bfloat16) if stream is None else distance(x, stream)
+        moves = [{}] * len(blocks) if moves is None else moves.gathered()
         for config, weights, own in zip(configs, blocks, moves, strict=True):
             x = _apply(config, dense_weights(config, weights, own, rates), x)
-        return x, None
+        return x, record
 
     if isinstance(model.table, CompressedWeight):
         x = lookup_outputs(model.table, ids, jnp.float32)
     else:
         x = model.table[ids].astype(jnp.float32)
     x *= plan[0][0].embedding_scale
-    for configs, *rows in zip(plan, model.stacks, offsets, strict=True):
-        x, _ = lax.scan(jax.checkpoint(functools.partial(turn, configs)), x, rows)
-    return x
+    records = []
+    for configs, *rows in zip(plan, model.stacks, streams, offsets, strict=True):
+        x, record = lax.scan(jax.checkpoint(functools.partial(turn, configs)), x, rows)
+        records.append(record)
+    return x, records
 
 
 def _apply(config: Config, weights: Weights, x: jax.Array) -> jax.Array:

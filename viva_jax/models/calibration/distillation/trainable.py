@@ -20,13 +20,14 @@ from viva_jax.weights.parts import Parts, matrix_values, pack, stored_values, un
 from viva_jax.weights.weight import FLOAT_DTYPES, CompressedWeight, Encoding
 
 Offsets = dict[str, dict[str, jax.Array]]  # by a weight's name, and then "codes" or "scales"
+PRUNED_GROUP = 64
 
 
 class Rates(NamedTuple):
     """What offsets are multiplied by. Adam's steps have a size of one, so these are its rates.
 
     The values of a weight that is only pruned stand for its codes, in units of their output's root
-    mean square, and a factor for each output for its scales.
+    mean square, and a factor for each group of `PRUNED_GROUP` inputs for its scales.
     """
 
     codes: float
@@ -42,7 +43,11 @@ def no_offsets(weights: Weights, codes: bool) -> Offsets:
             shapes[name] = {}
             # A one-byte scale is too coarse to train, and an 8-bit code too fine to matter.
             if (w._encoding.scale_dtype or w._encoding.dtype) in FLOAT_DTYPES:
-                shapes[name]["scales"] = (*stack, -(-rows // (w.group_size or rows)), columns)
+                shapes[name]["scales"] = (
+                    *stack,
+                    -(-rows // _group_size(w._encoding, rows)),
+                    columns,
+                )
             if codes and (w.format is None or FORMATS[w.format].bits < 8):
                 shapes[name]["codes"] = w._matrix_shape
         elif name.endswith("norm.weight"):
@@ -104,19 +109,19 @@ def _moved(parts: Parts, own: dict[str, jax.Array], rates: Rates) -> tuple[Parts
         if "codes" in own:
             values += rates.codes * own["codes"] * jnp.sqrt(jnp.mean(values**2, -2, keepdims=True))
         if "scales" in own:
-            values *= jnp.exp(rates.scales * own["scales"])
+            values *= _by_row(jnp.exp(2 * rates.scales * own["scales"]), parts)
         return dataclasses.replace(parts, codes=_rounded(values, parts.codes.dtype)), None
-    format, latent = FORMATS[parts.encoding.format], None
+    format, whole, latent = FORMATS[parts.encoding.format], parts.mask is None, None
     if "scales" in own:
         assert parts.scales is not None
-        # Fine codes leave little to win back, unless half of them were pruned.
-        rate = rates.scales / (16 if format.bits == 8 and parts.mask is None else 1)
+        # Finer codes leave less to win back, unless half of them were pruned.
+        rate = rates.scales * 2.0 ** (4 - (format.bits if whole else min(format.bits, 3)))
         scales = parts.scales.astype(jnp.float32) * jnp.exp(rate * own["scales"])
         parts = dataclasses.replace(parts, scales=_rounded(scales, parts.scales.dtype))
     if "codes" in own:
         grid = Grid(jnp.float32(1), None if parts.zeros is None else _by_row(parts.zeros, parts))
         spacing = 2 * format.element.largest / (2**format.bits - 1)
-        rate = rates.codes * (2 if format.bits == 2 else 1)  # more of these codes are wrong
+        rate = rates.codes * (1 if whole and format.bits > 2 else 2)  # more of these are wrong
         latent = dequantize(format, parts.codes, grid) + rate * spacing * own["codes"]
         parts = dataclasses.replace(parts, codes=encode(format, lax.stop_gradient(latent), grid))
     return parts, latent
@@ -124,4 +129,8 @@ def _moved(parts: Parts, own: dict[str, jax.Array], rates: Rates) -> tuple[Parts
 
 def _by_row(by_group: jax.Array, parts: Parts) -> jax.Array:
     rows = parts.codes.shape[-2]
-    return jnp.repeat(by_group, min(parts.encoding.group_size or rows, rows), -2)[..., :rows, :]
+    return jnp.repeat(by_group, _group_size(parts.encoding, rows), -2)[..., :rows, :]
+
+
+def _group_size(encoding: Encoding, rows: int) -> int:
+    return min((encoding.group_size or rows) if encoding.format else PRUNED_GROUP, rows)
