@@ -281,7 +281,9 @@ def test_on_a_gpu_a_prompt_in_16_bits_equals_one_in_32(width, window):
     options = {"token_mask": normal(2, 300) > -1, "window": window}
     text = lowered_for_cuda(functools.partial(vj.attention, **options), *half)
     capability = cudnn.default_gpu().capability
-    assert ("cudnn" in text) == (capability >= (90 if width > 128 else 80))
+    gradient = jax.grad(lambda *qkv: vj.attention(*qkv, **options).sum())
+    on_cudnn = "cudnn" in text, "SoftmaxBackward" in lowered_for_cuda(gradient, *half)
+    assert set(on_cudnn) == {capability >= (90 if width > 128 else 80)}
     expected = vj.attention(*map(np.float32, half), **options)
     np.testing.assert_allclose(np.float32(vj.attention(*half, **options)), expected, atol=0.04)
     assert_same_derivatives(half, 0.03, **options)
