@@ -4,7 +4,8 @@
     python benchmarks/recovery.py table valid.txt test.txt --recipe int2 --rate 1 --rate 2
     python benchmarks/recovery.py step
 
-`table` calibrates by "best" as `accuracy.py` does, and distills once at each rate. The rate is
+`table` takes the steps of `calibrate(..., distill=True)`, by "best" and once at each rate.
+ The rate is
 chosen on 32 windows of the first file that calibration did not see, and only the chosen model meets
 the second file. `step` trains the scales of random int4 weights; `--toy` tries it on any device.
 """
@@ -21,7 +22,7 @@ import numpy as np
 from generate import LLAMA_3_8B, TOY, build
 
 import viva_jax as vj
-from viva_jax.models.calibration.distillation.text import continued_windows
+from viva_jax.models.calibration.distillation.text import continued_windows, extended_windows
 from viva_jax.models.calibration.mesh import read_mesh
 from viva_jax.models.calibration.resume import Journal
 from viva_jax.progress import quiet
@@ -50,15 +51,19 @@ def table(args):
     # The original writes once for all runs, in the type that it is stored in.
     start, count = time.perf_counter(), args.tokens // args.window_size + HELD_OUT
     alone = read_mesh(None, ()), Journal(None), quiet
-    text = continued_windows(vj.models.load(args.model), valid[CALIBRATING], count, *alone)
+    writer = vj.models.load(args.model)
+    extended = extended_windows(writer, valid[CALIBRATING], args.tokens, *alone)
+    text = continued_windows(writer, valid[CALIBRATING], count, *alone)
     print(f"Wrote {text.size:,} tokens in {time.perf_counter() - start:.0f} s")
     print(f"{args.model} scores {vj.models.perplexity(original, test):.2f}\n")
-    print("| Recipe | `best` | Distilled | Seconds of steps | On the validation text, by rate |")
+    print(
+        "| Recipe | Calibrated | Distilled | Seconds of steps | On the validation text, by rate |"
+    )
     print("|---|--:|--:|--:|---|", flush=True)
     for name in args.recipe or RECIPES:
         recipe = as_recipe(name)
         recipe = dataclasses.replace(recipe, group_size=recipe.format and 64, method="best")
-        small = vj.models.calibrate(original, {"model.layers.*": recipe}, valid[CALIBRATING])
+        small = vj.models.calibrate(original, {"model.layers.*": recipe}, extended)
         runs, curves = [], []
         for rate in args.rate or [1]:
             options = {"tokens": args.tokens, "train": args.train, "report": curves.append}

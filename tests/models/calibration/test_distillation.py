@@ -12,6 +12,7 @@ from tests.calibration.inputs import values
 from tests.models.calibration import two_hosts
 from tests.models.calibration.square import (
     CONFIG,
+    GPTQ,
     UP,
     WINDOWS,
     assert_same,
@@ -20,6 +21,7 @@ from tests.models.calibration.square import (
 )
 from tests.models.families import logits_of, tiny
 from tests.ops.test_devices import free_address, outputs, start
+from viva_jax.models.calibration import api
 from viva_jax.models.calibration.distillation import step as step_module
 from viva_jax.models.calibration.distillation import text as text_module
 from viva_jax.models.calibration.distillation import training
@@ -173,6 +175,23 @@ def test_later_text_is_steered_away_from_tokens_that_the_given_one_lacks():
         first, second = np.split(continued_windows(original(), given, 128, *alone)[:, 8:], 2)
     assert np.mean(second >= 32) < 0.4 * np.mean(first >= 32)
     assert len(np.unique(second)) > 32
+
+
+@pytest.mark.parametrize(
+    ("recipe", "options", "count"),
+    [
+        (GPTQ, {}, 4 * 8),
+        (GPTQ, {"tokens": 5 * 32}, 8 + 5),
+        (GPTQ, {"sample": False}, 8),
+        (RULES, {}, 8),  # which reads no text
+    ],
+)
+def test_calibration_before_training_gets_sampled_text_too(monkeypatch, recipe, options, count):
+    monkeypatch.setattr(api, "calibrate_tensors", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        vj.models.calibrate(original(), recipe, WINDOWS[:8], distill=options)
+    rows = api.calibrate_tensors.call_args.args[3].tolist()
+    assert len(set(map(tuple, rows))) == count and all(w in rows for w in WINDOWS[:8].tolist())
 
 
 def test_the_streams_change_the_training_but_not_what_is_reported(monkeypatch):

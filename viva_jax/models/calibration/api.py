@@ -19,13 +19,14 @@ from viva_jax.models.architecture.decoder import Decoder, require_decoder
 from viva_jax.models.calibration.bit_allocation import allocate_bits, teams_within, with_head
 from viva_jax.models.calibration.distillation.api import distill_tensors, twin
 from viva_jax.models.calibration.distillation.settings import Settings
+from viva_jax.models.calibration.distillation.text import extended_windows
 from viva_jax.models.calibration.mesh import read_mesh, require_same_job, without_set_mesh
 from viva_jax.models.calibration.pipeline import (
     calibrate_tensors,
     require_calibratable,
 )
 from viva_jax.models.calibration.resume import Journal
-from viva_jax.models.calibration.stage import Part
+from viva_jax.models.calibration.stage import Part, reads_inputs
 from viva_jax.models.text import calibration_windows, sampled_window_size
 from viva_jax.progress import Progress, read_progress
 from viva_jax.weights.recipe import Recipe
@@ -63,6 +64,7 @@ def calibrate(
         bits: The average bits a weight to meet, by a format for each layer; see `allocate_bits`.
         distill: Whether to go on with the function `distill`, which trains the whole model. It
             may be a dict of that function's options, or its budget as a number of windows.
+            The model then also writes more text to calibrate on, unless `sample` is False.
         mesh: Its devices share out the windows, whose number they must divide, and `distill`'s
             work. If it spans several hosts, each holds the model and makes the same call.
         checkpoint: A folder for finished steps. The same call goes on from them after an
@@ -102,7 +104,10 @@ def calibrate(
         require_same_job(devices, ids, (recipes, identity))
         journal.begin("calibration", config, tensors, recipes, ids, identity)
         shared = None if mesh is None else devices
-        part = calibrate_tensors(config, tensors, recipes, ids, journal, progress, shared)
+        text = ids
+        if settings and settings.sample and reads_inputs(recipes, ""):
+            text = extended_windows(model, ids, settings.tokens, devices, journal, progress)
+        part = calibrate_tensors(config, tensors, recipes, text, journal, progress, shared)
         result = read_leaves(tensors | part.tensors)
         if settings:
             result |= distill_tensors(result, model, ids, settings, devices, journal, progress)

@@ -1,5 +1,7 @@
 """The text to distill on. Training would learn a few calibration windows by heart."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,9 +20,31 @@ from viva_jax.progress import Progress
 # Prompts keep the text like the given one. They hold its tokens about so many times in all.
 PASSES, SHORTEST_PROMPT = 2, 32
 PRIOR_COUNT = 2  # of every token, so that chance alone steers little
+# Calibration's windows get so many new ones each, up to so many tokens in all.
+EXTENSION, ENOUGH_TO_CALIBRATE = 3, 2**16
 # Sampling reads the whole KV cache for each token, so on a CPU short passages are cheaper.
 CPU_PASSAGE_SIZE, CPU_PASSAGES = 256, 64
 MOST_PASSAGES, CACHE_SHARE = 1024, 0.15  # of a device's memory
+
+
+def extended_windows(
+    model: Decoder,
+    windows: np.ndarray,
+    budget: float | None,
+    mesh: Mesh,
+    journal: Journal,
+    progress: Progress,
+) -> np.ndarray:
+    """`windows`, shuffled among new ones of at most `budget` tokens, to calibrate on.
+
+    Calibration fits a short text too closely, and training cannot undo the codes that it chose.
+    """
+    tokens = min(EXTENSION * windows.size, ENOUGH_TO_CALIBRATE - windows.size, budget or math.inf)
+    count = int(tokens // (windows.shape[1] * mesh.size)) * mesh.size
+    if count <= 0:
+        return windows
+    new = continued_windows(model, windows, count, mesh, journal, progress)
+    return np.random.default_rng(0).permutation(np.concatenate([windows, new]))
 
 
 def continued_windows(
