@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 
 import torch
 
@@ -45,9 +46,11 @@ def graph_timer(function, weights, seconds):
     torch.cuda.synchronize()
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     with torch.cuda.stream(stream):  # torch.cuda.graph would also collect garbage, which is slow
+        gc.disable()  # freeing an earlier graph would spoil the capture
         graph.capture_begin()
         results = [function(weight) for weight in weights]
         graph.capture_end()
+        gc.enable()
 
     def measure(repeats, keep=(results, weights, function)):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

@@ -1,6 +1,7 @@
 """A prompt's attention on cuDNN's flash kernel, through `jax.nn.dot_product_attention`."""
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,8 @@ from viva_jax.weights.parts import pad_to
 # Fewer tokens have so few scores that a plan of cuDNN's is not worth its time to build.
 FEWEST_TOKENS = 128
 _TRIAL_TOKENS, _TRIAL_WINDOW = 259, 70
+# Two threads that record cuDNN's launches at once can fail, and a trial's verdict is kept.
+_ONE_TRIAL = threading.Lock()
 
 
 def takes(given: Operands, options: Options) -> bool:
@@ -132,7 +135,8 @@ def _works(dtype: np.dtype, width: int, group: int, whole: bool, backward: bool 
         found = (mismatch("gradient" if backward else "result", *pair) for pair in pairs)
         return next(filter(None, found), None)
 
-    return passed("cuDNN", run_check(check))
+    with _ONE_TRIAL:
+        return passed("cuDNN", run_check(check))
 
 
 @functools.partial(jax.jit, static_argnums=3)
