@@ -47,7 +47,7 @@ def test_planned_bytes_are_those_of_a_mixture_too(tmp_path):
 
 @pytest.mark.parametrize(
     ("changes", "batch", "context", "measured"),
-    [({}, 1, 544, 550), ({}, 1, 8224, 457), ({}, 32, 2080, 6375), (QWEN3_30B, 1, 544, 608)],
+    [({}, 1, 544, 565), ({}, 1, 8224, 466), ({}, 32, 2080, 6433), (QWEN3_30B, 1, 544, 672)],
 )
 def test_speeds_are_near_those_of_the_decode_benchmark(changes, batch, context, measured):
     config = vj.models.Config.from_dict(LLAMA_8B | {"max_position_embeddings": 2**14} | changes)

@@ -38,7 +38,7 @@ PROMPT_CHUNK = 512
 # What a block's attention takes beside its bytes.
 BLOCK_SECONDS = 5e-6
 # Scoring the experts, sorting the tokens by them, and adding up their results.
-ROUTING_SECONDS = 7e-6
+ROUTING_SECONDS = 4e-6
 # Bytes a second from pinned memory, as measured on an H100. GPUs before it have PCIe 4, and half.
 PCIE_5_RATE = 44e9
 
