@@ -68,7 +68,7 @@ def _by_platform(flash: Callable[..., Any], plain: Callable[..., Any]) -> Any:
 
 def _tangent(operands: Any, settings: tuple[Options, bool]) -> jax.Array:
     (q, new, positions), tangents = operands
-    return jax.jvp(lambda *qkv: _on_xla(*qkv, positions, *settings), (q, new), tangents)[1]
+    return jax.jvp(lambda q, new: _on_xla(q, new, positions, *settings), (q, new), tangents)[1]
 
 
 def _gradients(operands: Any, settings: tuple[Options, bool]) -> Any:

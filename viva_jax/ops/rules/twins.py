@@ -45,7 +45,8 @@ def linear(function: Function, transpose: Function, fixed: Any, inputs: Any, opt
 
 def _bind(functions: _Functions, operands: Any, options: Any) -> Any:
     leaves, tree = jax.tree.flatten(vary_like(operands, operands))
-    shapes = jax.eval_shape(lambda *a: functions.kernel(tree.unflatten(a), options), *leaves)
+    kernel = functions.kernel
+    shapes = jax.eval_shape(lambda *a: kernel(jax.tree.unflatten(tree, a), options), *leaves)
     results, result_tree = jax.tree.flatten(shapes)
     parameters = {"functions": functions, "tree": tree, "options": options}
     types = tuple((result.shape, result.dtype) for result in results)

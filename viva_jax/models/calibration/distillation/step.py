@@ -112,7 +112,8 @@ def _hidden(
     """
 
     def turn(configs: tuple[Config, ...], x: jax.Array, rows: Any) -> tuple[jax.Array, jax.Array]:
-        blocks, stream, moves = rows[0].gathered(), *rows[1:]
+        stack, stream, moves = rows
+        blocks = stack.gathered()
         record = x.astype(jnp.bfloat16) if stream is None else distance(x, stream)
         moves = [{}] * len(blocks) if moves is None else moves.gathered()
         for config, weights, own in zip(configs, blocks, moves, strict=True):
