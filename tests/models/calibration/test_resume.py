@@ -54,7 +54,7 @@ def test_a_job_that_ends_leaves_the_steps_of_others_and_the_users_files(tmp_path
     (folder / "mine.safetensors").touch()
     (folder / ".streams.safetensors.0123abcd.partial").touch()
     assert_same(run(progress=stop_at("Calibrating", 0)), calibrated(GPTQ))
-    assert len(others) == 2
+    assert len(others) == 3  # the sampled text, a block and its streams
     assert set(tmp_path.glob("*/*.safetensors*")) == others | {folder / "mine.safetensors"}
 
 
