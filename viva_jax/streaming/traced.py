@@ -69,7 +69,7 @@ def _beside_copies(y: jax.Array) -> jax.Array:
     """Returns a matmul's result, in a way that lets XLA run the step's copies during the matmul."""
     # A command buffer runs its copies and kernels in turn. XLA leaves a copy out of it, on a stream
     # of its own, if a loop lies between the copy's start and end. It would inline a single turn.
-    state = y, jnp.ones((), y.dtype)
+    state = y, vary_like(jnp.ones((), y.dtype), y)
     y, one = lax.fori_loop(0, 2, lambda _, state: lax.optimization_barrier(state), state)
     # XLA would write the matmul straight over the last one, and so first wait for that to leave.
     # A factor of 1 that it cannot see through gives it a buffer of its own.
