@@ -4,10 +4,10 @@
     python benchmarks/recovery.py table valid.txt test.txt --recipe int2 --rate 1 --rate 2
     python benchmarks/recovery.py step
 
-`table` takes the steps of `calibrate(..., distill=True)`, by "best" and once at each rate.
- The rate is
-chosen on 32 windows of the first file that calibration did not see, and only the chosen model meets
-the second file. `step` trains the scales of random int4 weights; `--toy` tries it on any device.
+`table` takes the steps of `calibrate(..., distill=True)`, by "best" and once at each rate. The
+rate is chosen on 32 windows of the first file that calibration did not see, and only the chosen
+model meets the second file. `step` trains the scales of random int4 weights; `--toy` tries it on
+any device.
 """
 
 import argparse
